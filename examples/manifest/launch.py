@@ -126,7 +126,7 @@ def tensor_map(recipe, variables):
             c_void_p(evaluate(recipe["address"], variables)),
             array(c_uint64, [evaluate(size, variables) for size in recipe["sizes"]]),
             array(c_uint64, [evaluate(stride, variables) for stride in recipe["strides"]]),
-            array(c_uint, recipe["box"]),
+            array(c_uint, [evaluate(size, variables) for size in recipe["box"]]),
             array(c_uint, [1] * rank),  # element strides
             0,  # no interleave
             SWIZZLES[recipe["swizzle"]],

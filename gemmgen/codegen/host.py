@@ -275,6 +275,9 @@ def _tensor_map(recipe: TensorMap, printer: _Printer) -> dict[str, Any] | None:
         "address": printer.number(recipe.address),
         "sizes": [printer.number(size) for size in recipe.sizes],
         "strides": [printer.number(stride) for stride in recipe.strides],
+        "box": [
+            size if isinstance(size, int) else f"(cuuint32_t)({printer.number(size)})" for size in recipe.box
+        ],
     }
 
 

@@ -85,7 +85,7 @@ class TensorMap:
     address: Expr
     sizes: tuple[Expr, ...]  # elements
     strides: tuple[Expr, ...]  # bytes, of every dimension but the first
-    box: tuple[int, ...]
+    box: tuple[Expr, ...]
     swizzle: int  # bytes: 0, 32, 64 or 128
     l2_promotion: int  # bytes: 0, 64, 128 or 256
 

@@ -28,6 +28,7 @@ class OperandTile:
     boxes_per_slab: int
     sharers: int
     run: int  # of gate or of up, which no box crosses; 0 unless it holds both
+    has_edge: bool  # a second tensor map, with a box of the lines that the last tile has left
 
     @property
     def slab_bytes(self) -> int:
@@ -66,10 +67,12 @@ class Memory:
         return self.left.bytes + self.right.bytes
 
 
-def _operand_tile(
-    design: Design, k_major: bool, extent: int, unit: int, sharers: int, run: int
-) -> OperandTile:
-    """`unit` is the distance along M or N between wgmmas, each of which must start on a slab."""
+def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
+    """Side 0 is the left operand's, and 1 the right one's."""
+    k_major, run = design.k_major[side], gated_runs(design, tiling)[side]
+    extent, sharers = ((tiling.rows, tiling.cluster_across), (tiling.columns, tiling.cluster_down))[side]
+    # The distance along M or N between wgmmas, each of which must start on a slab.
+    unit = tiling.warp_columns if side and design.mma == "wgmma" else extent
     depth, size, unit = design.stored_depth, design.arithmetic.size, run or unit
     length, lines = (depth, extent) if k_major else (extent, depth)
     is_swizzled = k_major or design.mma != "simt"  # whose warps read one such line at a time
@@ -84,7 +87,12 @@ def _operand_tile(
         lines = ceil_div(lines, cuts * ATOM_LINES) * cuts * ATOM_LINES
     elif lines % (cuts * ATOM_LINES):
         cuts = lines // ATOM_LINES if slabs < sharers else 1
-    return OperandTile(k_major, is_swizzled, line_bytes, lines, slabs, cuts, sharers, run)
+    # Where tiles start is known only on the device in a group's rows, and across balanced columns.
+    is_regular = not (
+        (design.grouped and side == design.swap_ab) or (side and tiling.scheduler == "balanced")
+    )
+    has_edge = k_major and is_regular and design.loader == "tma" and design.backend == "cuda"
+    return OperandTile(k_major, is_swizzled, line_bytes, lines, slabs, cuts, sharers, run, has_edge)
 
 
 def _aligned(size: int) -> int:
@@ -92,10 +100,7 @@ def _aligned(size: int) -> int:
 
 
 def _arrange(design: Design, tiling: Tiling, pieces: Pieces, out_buffers: int, in_buffers: int) -> Memory:
-    runs = gated_runs(design, tiling)
-    left = _operand_tile(design, design.k_major[0], tiling.rows, tiling.rows, tiling.cluster_across, runs[0])
-    unit = tiling.warp_columns if design.mma == "wgmma" else tiling.columns
-    right = _operand_tile(design, design.k_major[1], tiling.columns, unit, tiling.cluster_down, runs[1])
+    left, right = _operand_tile(design, tiling, 0), _operand_tile(design, tiling, 1)
     warps = tiling.consumer_warps
     rings = (0, _aligned(design.stages * left.bytes))
     end = rings[1] + _aligned(design.stages * right.bytes)

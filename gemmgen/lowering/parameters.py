@@ -1,14 +1,16 @@
 """The GEMM kernel's parameters. The source's signature and the manifest are both printed from this list."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gemmgen.language.schedule import Expr
 from gemmgen.lowering.arrays import Array, factor_arrays, operand_arrays, out_width, output_arrays
 from gemmgen.lowering.design import Design
-from gemmgen.lowering.expressions import product
+from gemmgen.lowering.expressions import divisible, product
 from gemmgen.lowering.manifest import SCALAR_TYPES, SCALE_BLOCK, Parameter, TensorMap
 from gemmgen.lowering.memory import OperandTile
 from gemmgen.lowering.plan import Plan
+from gemmgen.lowering.tiling import Tiling
 
 L2_PROMOTION = 128
 # An output that L2 cannot hold should not push the operands out of it.
@@ -21,6 +23,13 @@ class KernelParameter:
     parameter: Parameter
     pointer_type: str = ""  # in the source
     note: str = ""
+
+
+class _Side(NamedTuple):
+    name: str
+    array: Array
+    tile: OperandTile
+    axis: int  # 0 for the left operand, and 1 for the right
 
 
 def copy_address(array: Array) -> Expr:
@@ -55,6 +64,20 @@ def _operand_map(design: Design, array: Array, tile: OperandTile) -> TensorMap:
     found = _read_map(design, array, (tile.line_bytes // array.size, tile.box_lines))
     rounds = design.mma == "wgmma" and design.precision == "tf32"  # wgmma itself would truncate
     return replace(found, dtype="tf32" if rounds else found.dtype, swizzle=found.swizzle * tile.is_swizzled)
+
+
+def _operand_maps(design: Design, tiling: Tiling, side: _Side) -> list[KernelParameter]:
+    name, array, tile, axis = side
+    whole = _operand_map(design, array, tile)
+    if not tile.has_edge:
+        return [_map(f"{name}_map", whole)]
+    extent = (tiling.out_rows, tiling.out_columns)[axis]
+    is_ragged = ("not", divisible(array.lines, extent * (tiling.cluster_down, tiling.cluster_across)[axis]))
+    box = (whole.box[0], ("max", 1, ("%", ("%", array.lines, extent), tile.box_lines)), 1)  # as in tma.cuh
+    return [
+        _map(f"{name}_map", replace(whole, when=("and", whole.when, (">=", array.lines, tile.box_lines)))),
+        _map(f"{name}_edge_map", replace(whole, when=("and", whole.when, is_ragged), box=box)),
+    ]
 
 
 def _source(design: Design, side: str, array: Array) -> list[KernelParameter]:
@@ -130,12 +153,13 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
     (a, b, *up), matrices, outputs = factor_arrays(design), operand_arrays(design), output_arrays(design)
     rows, columns = design.oriented(("m", out_width(design)))
     tiles = structure.memory.left, structure.memory.right
-    sides = list(zip(("left", "right"), design.oriented((a, b)), tiles, strict=True))
-    sides += [("up", array, design.oriented(tiles)[1]) for array in up]
+    arrays, axis_of_b = design.oriented((a, b)), design.oriented((0, 1))[1]
+    sides = [_Side(name, arrays[axis], tiles[axis], axis) for axis, name in enumerate(("left", "right"))]
+    sides += [_Side("up", array, tiles[axis_of_b], axis_of_b) for array in up]
 
     result = []
     if design.loader == "tma":
-        result += [_map(f"{side}_map", _operand_map(design, array, tile)) for side, array, tile in sides]
+        result += [each for side in sides for each in _operand_maps(design, structure.tiling, side)]
     if design.stores_by_tma:
         elements = L2_BYTES // sum(array.size for array in outputs)
         is_large = (
@@ -162,7 +186,7 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
         _i32("tiles_down", note="a tile here is a whole cluster's"),
         _i32("tiles_across"),
         _i32("panels"),
-        *(each for side, array, _ in sides for each in _source(design, side, array)),
+        *(each for side in sides for each in _source(design, side.name, side.array)),
     ]
     if design.scaling:
         result += _scales(design)

@@ -95,6 +95,8 @@ class _Stream(NamedTuple):
     """How one operand reaches the SMs."""
 
     bytes: Numbers
+    lines: Numbers  # that a block's stage receives
+    overhang: Numbers  # rows or columns of the last tile that TMA has to fill
     run: Numbers  # adjacent bytes of a tile
     requests: Numbers  # for a block's tile
     straddles: Numbers
@@ -102,22 +104,37 @@ class _Stream(NamedTuple):
 
 
 def _stream(
-    table: Table, job: Job, along_k: Numbers, size: Numbers, extent: Numbers, batch: Numbers | int
+    table: Table,
+    job: Job,
+    along_k: Numbers,
+    size: Numbers,
+    extent: Numbers,
+    batch: Numbers | int,
+    is_regular: Numbers,
 ) -> _Stream:
-    """Of a dense operand with `size` rows or columns, `extent` of them in a tile."""
+    """Of a dense operand with `size` rows or columns, `extent` of them in a tile.
+
+    Irregular tiles, those of groups and of `balanced`, overhang into the next group, or hardly at all.
+    """
     arithmetic, given = arithmetic_of(job.schedule), DTYPES[job.schedule.dtype.a].size
     stored = arithmetic.size * arithmetic.planes
     stride = np.where(along_k, job.k, size) * given
     is_repacked = (
         ~_is_multiple(stride, CHUNK) | (arithmetic.planes > 1) | (arithmetic.needs_k_major & (along_k == 0))
     )
-    run = np.where(along_k + arithmetic.needs_k_major, table.depth, extent) * stored
+    is_k_major = along_k + arithmetic.needs_k_major > 0
+    run = np.where(is_k_major, table.depth, extent) * stored
     line = np.gcd(run.astype(np.int64), LINE)
+    is_clipped = is_k_major * is_regular * (job.schedule.backend == "cuda")
+    box = np.where(is_k_major, extent, line / stored)
+    fetched = np.where(is_clipped, np.minimum(size, extent), extent) * (table.depth * stored)
     elements = size * (job.k * batch)
     return _Stream(
         bytes=elements * stored,
+        lines=fetched / LINE,
+        overhang=(ceil_div(size, box) * box - size) * (is_regular - is_clipped),
         run=run,
-        requests=extent * table.depth * stored / line,
+        requests=fetched / line,
         straddles=~(_is_multiple(stride, line) | is_repacked),  # a copy starts on cache lines
         repacked_bytes=is_repacked * elements * (given + stored),
     )
@@ -129,19 +146,15 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     arithmetic, layout, sms = arithmetic_of(schedule), schedule.layout, sm_count(job)
     stored, out_size = arithmetic.size * arithmetic.planes, DTYPES[str(schedule.dtype.out)].size
     along_k = oriented(t, (layout.a == "row" or bool(schedule.grouped), layout.b == "col"))
+    is_regular = oriented(t, (1 - bool(schedule.grouped), 1))
     left, right = (
-        _stream(t, job, along_k[0], g.rows, t.rows, g.batch),
-        _stream(t, job, along_k[1], g.columns, t.columns, g.batch),
+        _stream(t, job, along_k[0], g.rows, t.rows, g.batch, is_regular[0]),
+        _stream(t, job, along_k[1], g.columns, t.columns, g.batch, is_regular[1] * (1 - t.is_balanced)),
     )
     busy = np.minimum(g.turns, g.room) * g.cluster
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
-    stage_lines, rows, read_lines, short_sums = (
-        (t.rows + t.columns) * lines,
-        t.rows,
-        t.read_elements * lines,
-        none,
-    )
+    stage_lines, rows, read_lines, short_sums = left.lines + right.lines, t.rows, t.read_elements * lines, none
     if schedule.mma == "wgmma":
         strips = ceil_div(t.rows, MMA_ROWS)
         instructions = strips * t.depth / arithmetic.depth * len(arithmetic.products)
@@ -155,15 +168,10 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     kind = f"{schedule.mma}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
     products = rows * t.depth * len(arithmetic.products)
 
-    # TMA fills what lies past the matrix slowly, the more so the more it is.
-    # One such tile holds up a single wave; later waves even it out.
+    # A tile that overhangs holds up a single wave; later waves even it out.
     panels, across = g.panels / g.batch, g.tiles / g.panels
-    below = np.minimum(t.rows, panels * t.down * t.rows - g.rows)
-    beyond = np.where(t.is_balanced, 0, np.minimum(t.columns, across * t.across * t.columns - g.columns))
-    if schedule.grouped:  # past a group lies the next
-        below, beyond = below * t.is_swapped, beyond * (1 - t.is_swapped)
-    overhang = below**2 / t.rows / (np.minimum(panels, g.waves) * t.across)
-    overhang += beyond**2 / t.columns / (np.minimum(across, g.waves) * t.down)
+    overhang = left.overhang / (np.minimum(panels, g.waves) * t.across)
+    overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
 
     epilogue, types = schedule.epilogue, dict(schedule.dtype.arrays)
     halves = 1 + epilogue.is_gated

@@ -131,7 +131,7 @@ class Packed:
             address,
             [int(evaluate(size, evaluation)) for size in recipe.sizes],
             [int(evaluate(stride, evaluation)) for stride in recipe.strides],
-            recipe.box,
+            [int(evaluate(size, evaluation)) for size in recipe.box],
             recipe.swizzle,
             recipe.l2_promotion,
         )

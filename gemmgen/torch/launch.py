@@ -63,3 +63,9 @@ def launch_with_pre(x: Tensor, b: Tensor, bias: Tensor | None, activation: str) 
         return ACTIVATIONS[activation].forward(pre), pre
     results = _run(x, b, bias, activation, True)
     return _with_axes_of(x, results.out), _with_axes_of(x, results.pre)
+
+
+def launch_gradients(rows: Tensor, x: Tensor, b: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    """Of the matrices `x` and `b`, from that of their product. The second is `transposed` if so asked."""
+    second = (rows.t(), x) if transposed else (x.t(), rows)
+    return _run(rows, b.t(), None, None, False), _run(*second, None, None, False)

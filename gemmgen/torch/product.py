@@ -4,13 +4,14 @@ A traced call is a torch.library op. Any other skips the dispatcher: it is an au
 gradients, and else a bare launch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemmgen.torch.activations import ACTIVATIONS
-from gemmgen.torch.launch import as_matrix, launch, launch_with_pre
+from gemmgen.torch.launch import as_matrix, launch, launch_gradients, launch_with_pre
 from gemmgen.torch.support import REAL, is_plain, is_transformed
 
 _ALIGNMENT = 16  # bytes; a kernel first copies a matrix whose stride is no multiple of it
@@ -26,17 +27,23 @@ def _has_its_values(tensor: Tensor) -> bool:
     )
 
 
+def _needs_dispatcher(first: Tensor, second: Tensor, third: Tensor | None) -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or not (
+            _has_its_values(first) and _has_its_values(second) and (third is None or _has_its_values(third))
+        )
+    )
+
+
 def product(x: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """For operands that `support.accept` has passed."""
     tracked = torch.is_grad_enabled() and (
         x.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     )
     with_pre = tracked and activation is not None and ACTIVATIONS[activation].needs_pre
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or not (_has_its_values(x) and _has_its_values(b) and (bias is None or _has_its_values(bias)))
-    ):
+    if _needs_dispatcher(x, b, bias):
         if with_pre:
             return torch.ops.gemmgen.product_with_pre.default(x, b, bias, activation)[0]
         return torch.ops.gemmgen.product.default(x, b, bias, activation)
@@ -70,7 +77,7 @@ def _aligned(matrix: Tensor) -> Tensor:
         return matrix
     line = _LINE // size
     shape, strides = matrix.shape, ((matrix.shape[1] + line - 1) // line * line, 1)
-    # Without `as_strided`, Inductor would write a copy for each product.
+    # Without `as_strided`, Inductor would choose the strides itself.
     return matrix.new_empty_strided(shape, strides).copy_(matrix).as_strided(shape, strides)
 
 
@@ -91,6 +98,11 @@ def _backward(ctx: Any, gradient: Tensor | None, pre_gradient: Tensor | None = N
     multiply = product if is_plain(rows) and not is_transformed() else torch.mm
     if wanted[0] and wanted[1] and multiply is product:
         rows = _aligned(rows)
+        if not torch.is_grad_enabled():
+            # One op for both, since Inductor would write `rows` once for each.
+            both = torch.ops.gemmgen.gradients.default if _needs_dispatcher(rows, x, b) else launch_gradients
+            of_x, of_b = both(rows, as_matrix(x), b, ctx.b_is_transposed)
+            return of_x.view(ctx.x_shape), of_b.t() if ctx.b_is_transposed else of_b, bias_gradient, None
     x_gradient = multiply(rows, b.t()).view(ctx.x_shape) if wanted[0] else None
     b_gradient = None
     if wanted[1]:
@@ -122,16 +134,25 @@ def _fake_with_pre(x: Tensor, b: Tensor, bias: Tensor | None, activation: str) -
     return _fake(x, b, bias, activation), _fake(x, b, bias, None)
 
 
-# Not `custom_op`, whose wrappers a compiled model would pay for at every call.
-for _name, _results, _launch, _shapes in (
-    ("gemmgen::product", "Tensor", launch, _fake),
-    ("gemmgen::product_with_pre", "(Tensor, Tensor)", launch_with_pre, _fake_with_pre),
-):
-    torch.library.define(
-        _name,
-        f"(Tensor x, Tensor b, Tensor? bias, str? activation) -> {_results}",
-        tags=(torch.Tag.pt2_compliant_tag,),
-    )
-    torch.library.impl(_name, "default", torch.compiler.disable(_launch))
-    torch.library.register_fake(_name, _shapes)
+def _fake_gradients(rows: Tensor, x: Tensor, b: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), b.new_empty(b.shape[::-1] if transposed else b.shape)
+
+
+def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Not by `custom_op`, whose wrappers a compiled model would pay for at every call."""
+    torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(name, "default", torch.compiler.disable(real))
+    torch.library.register_fake(name, fake)
+
+
+_OPERANDS = "(Tensor x, Tensor b, Tensor? bias, str? activation)"
+_define("gemmgen::product", f"{_OPERANDS} -> Tensor", launch, _fake)
+_define("gemmgen::product_with_pre", f"{_OPERANDS} -> (Tensor, Tensor)", launch_with_pre, _fake_with_pre)
+_define(
+    "gemmgen::gradients",
+    "(Tensor rows, Tensor x, Tensor b, bool transposed) -> (Tensor, Tensor)",
+    launch_gradients,
+    _fake_gradients,
+)
+for _name in ("gemmgen::product", "gemmgen::product_with_pre"):
     torch.library.register_autograd(_name, _backward, setup_context=_save)

@@ -80,6 +80,7 @@ struct Left {
   static constexpr bool K_MAJOR = true, SWIZZLED = true;
   static constexpr int LINE_BYTES = 128, SLAB_BYTES = 8192, BYTES = 32768;
   static constexpr int BOX_LINES = 64, BOXES_PER_SLAB = 1, BOXES = 4;
+  static constexpr bool HAS_EDGE_MAP = true;
   static constexpr int SHARERS = 1;  // blocks of the cluster that need this same tile
   static constexpr int PREFETCH_BLOCKS = 1;
   static constexpr u32 RING = 0;
@@ -89,6 +90,7 @@ struct Right {
   static constexpr bool K_MAJOR = true, SWIZZLED = true;
   static constexpr int LINE_BYTES = 128, SLAB_BYTES = 2048, BYTES = 8192;
   static constexpr int BOX_LINES = 16, BOXES_PER_SLAB = 1, BOXES = 4;
+  static constexpr bool HAS_EDGE_MAP = true;
   static constexpr int SHARERS = 1;  // blocks of the cluster that need this same tile
   static constexpr int PREFETCH_BLOCKS = 4;
   static constexpr u32 RING = 163840;
@@ -118,7 +120,9 @@ constexpr u32 EMPTY_BARRIERS = 208936;
 
 struct Arguments {
   const TensorMap* left_map;
+  const TensorMap* left_edge_map;
   const TensorMap* right_map;
+  const TensorMap* right_edge_map;
   const TensorMap* out_map;
   i64 out_policy;  // of L2
   Output* out;
@@ -426,7 +430,7 @@ DEVICE u32 rank_k() { return rank() / (CLUSTER_DOWN * CLUSTER_ACROSS); }
 // A panel is a row of cluster tiles, and a batch stacks its matrices' panels. This is the block's part of tile
 // number `tile` in `panels` panels of `across` tiles, from panel `first`. The numbers run down a band of panels,
 // then across it, and back along the next, so that tiles in flight together share their operands in L2.
-// A block whose tile lies past the matrix still takes part: it loads zeros and stores nothing.
+// A block whose tile lies past the matrix still takes part, and stores nothing.
 DEVICE Work locate(const Arguments& args, u32 tile, u32 first, u32 panels, u32 across) {
   const u32 band = tile / across / BAND;
   const u32 height = smaller(BAND, panels - band * BAND);
@@ -518,22 +522,64 @@ DEVICE void init_barriers() {
   ptx::fence_barrier_init();
 }
 
-DEVICE const TensorMap* map_of(const Arguments& args, Left) { return args.left_map; }
-DEVICE const TensorMap* map_of(const Arguments& args, Right) { return args.right_map; }
+// An operand in global memory: `size` rows or columns, of which a tile has `extent`.
+struct Source {
+  const TensorMap *map, *edge_map;
+  int size, extent;
+};
 
-// Calls visit(offset in the tile, map, x, y) for the boxes that this block fetches: sharers take them in turn.
-template <typename Tile, typename Visit>
-DEVICE void for_each_box(const Arguments& args, int position, int block, u32 sharer, Visit visit) {
-#pragma unroll
-  for (u32 first = 0; first < Tile::BOXES; first += Tile::SHARERS) {
-    const u32 box = first + sharer;
-    if (Tile::BOXES % Tile::SHARERS != 0 && box >= Tile::BOXES) break;
-    const int slab = box / Tile::BOXES_PER_SLAB, line = box % Tile::BOXES_PER_SLAB * Tile::BOX_LINES;
-    const int along = slab * (Tile::LINE_BYTES / sizeof(Input)), k = block * STORED_K;
-    const u32 offset = slab * Tile::SLAB_BYTES + line * Tile::LINE_BYTES;
-    visit(offset, map_of(args, Tile{}), (Tile::K_MAJOR ? k : position) + along, (Tile::K_MAJOR ? position : k) + line);
+DEVICE Source source_of(const Arguments& args, Left) { return {args.left_map, args.left_edge_map, args.rows, OUT_ROWS}; }
+DEVICE Source source_of(const Arguments& args, Right) { return {args.right_map, args.right_edge_map, args.columns, OUT_COLUMNS}; }
+
+// The boxes of one tile. TMA fills a line past the matrix several times slower than it fetches one, so the box that
+// the matrix's end cuts short comes through a map of just the lines that are left. A box beyond the end fetches
+// something inside instead, for results that are never stored. To skip it would let a block lap its cluster's ring.
+template <typename Tile>
+class Boxes {
+  const Arguments& args;
+  const Source source;
+  const int position;
+
+  DEVICE bool is_cut() const { return Tile::HAS_EDGE_MAP && source.size - position < source.extent; }
+  DEVICE u32 lines_left() const { return source.size > position ? source.size - position : 0; }
+  DEVICE u32 edge_lines() const {
+    const u32 lines = u32(source.size) % source.extent % Tile::BOX_LINES;
+    return lines ? lines : 1;
   }
-}
+
+ public:
+  DEVICE Boxes(const Arguments& args, int position) : args(args), source(source_of(args, Tile{})), position(position) {}
+
+  DEVICE u32 bytes() const {
+    if (!is_cut()) return Tile::BYTES;
+    const u32 whole = lines_left() / Tile::BOX_LINES * (Tile::BOXES / Tile::BOXES_PER_SLAB);
+    return (whole * Tile::BOX_LINES + (Tile::BOXES - whole) * edge_lines()) * Tile::LINE_BYTES;
+  }
+
+  DEVICE void prefetch_maps() const {
+    if (!is_cut() || lines_left() >= Tile::BOX_LINES) ptx::prefetch_map(source.map);
+    if (is_cut()) ptx::prefetch_map(source.edge_map);
+  }
+
+  // Calls visit(offset in the tile, map, x, y) for those that this block fetches: sharers take them in turn.
+  template <typename Visit>
+  DEVICE void for_each(int block, u32 sharer, Visit visit) const {
+#pragma unroll
+    for (u32 first = 0; first < Tile::BOXES; first += Tile::SHARERS) {
+      const u32 box = first + sharer;
+      if (Tile::BOXES % Tile::SHARERS != 0 && box >= Tile::BOXES) break;
+      const int slab = box / Tile::BOXES_PER_SLAB, line = box % Tile::BOXES_PER_SLAB * Tile::BOX_LINES;
+      const int along = slab * (Tile::LINE_BYTES / sizeof(Input));
+      const int in_tile = Tile::K_MAJOR ? line : along, k = block * STORED_K + (Tile::K_MAJOR ? along : line);
+      int start = position + in_tile;
+      const bool is_short = is_cut() && source.size - start < Tile::BOX_LINES;
+      if (is_short) start = source.size - edge_lines();
+      else if (!Tile::HAS_EDGE_MAP && start >= source.size) start = 0;
+      const TensorMap* map = is_short ? source.edge_map : source.map;
+      visit(slab * Tile::SLAB_BYTES + line * Tile::LINE_BYTES, map, Tile::K_MAJOR ? k : start, Tile::K_MAJOR ? start : k);
+    }
+  }
+};
 
 // Fills the ring, one K block at a time and across tiles. Run by one thread.
 class Loader {
@@ -542,8 +588,8 @@ class Loader {
   Stage stage;
 
   template <typename Tile>
-  DEVICE void load(const Arguments& args, int position, int batch, u32 sharer, u32 rank_step) const {
-    for_each_box<Tile>(args, position, work.first_block, sharer, [&](u32 offset, const TensorMap* map, int x, int y) {
+  DEVICE void load(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 rank_step) const {
+    boxes.for_each(work.first_block, sharer, [&](u32 offset, const TensorMap* map, int x, int y) {
       const u32 target = stage.address<Tile>() + offset;
       if constexpr (Tile::SHARERS == 1) {
         ptx::tma_load(target, map, x, y, batch, full(stage));
@@ -557,13 +603,13 @@ class Loader {
   // The `readers` clusters that need this tile take its first K blocks in turn: a repeated prefetch costs as
   // much as a load.
   template <typename Tile>
-  DEVICE void prefetch(const Arguments& args, int position, int batch, u32 sharer, u32 reader, u32 readers) const {
-    ptx::prefetch_map(map_of(args, Tile{}));
+  DEVICE void prefetch(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 reader, u32 readers) const {
+    boxes.prefetch_maps();
     const u32 end = smaller(work.blocks, smaller(readers, PREFETCH_DEPTH) * Tile::PREFETCH_BLOCKS);
 #pragma unroll 1
     for (u32 block = reader; block < end; block += readers)
-      for_each_box<Tile>(args, position, work.first_block + block, sharer,
-                         [&](u32, const TensorMap* map, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
+      boxes.for_each(work.first_block + block, sharer,
+                     [&](u32, const TensorMap* map, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
   }
 
  public:
@@ -576,8 +622,8 @@ class Loader {
   // Warms L2 while the previous kernel ends. L2 is coherent, so that kernel may still write these operands.
   DEVICE void prefetch(const Arguments& args) {
     if (!find_block(args)) return;
-    prefetch<Left>(args, work.row, work.batch * args.left_batched, rank_across(), work.across, args.tiles_across);
-    prefetch<Right>(args, work.column, work.batch * args.right_batched, rank_down(), work.down, args.tiles_down);
+    prefetch(Boxes<Left>(args, work.row), work.batch * args.left_batched, rank_across(), work.across, args.tiles_across);
+    prefetch(Boxes<Right>(args, work.column), work.batch * args.right_batched, rank_down(), work.down, args.tiles_down);
   }
 
   // False once nothing is left to load.
@@ -586,10 +632,12 @@ class Loader {
       ptx::let_next_kernel_start();
       return false;
     }
+    const Boxes<Left> left(args, work.row);
+    const Boxes<Right> right(args, work.column);
     ptx::wait(empty(stage), stage.parity ^ 1);
-    ptx::arrive_expecting(full(stage), Left::BYTES + Right::BYTES);  // the boxes that peers send count too
-    load<Left>(args, work.row, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
-    load<Right>(args, work.column, work.batch * args.right_batched, rank_down(), 1);
+    ptx::arrive_expecting(full(stage), left.bytes() + right.bytes());  // the boxes that peers send count too
+    load(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
+    load(right, work.batch * args.right_batched, rank_down(), 1);
     stage.advance();
     ++work.first_block;
     --work.blocks;
@@ -1014,7 +1062,9 @@ DEVICE void consume(const Arguments& args, Place place) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_kernel(
     const __grid_constant__ TensorMap left_map,
+    const __grid_constant__ TensorMap left_edge_map,
     const __grid_constant__ TensorMap right_map,
+    const __grid_constant__ TensorMap right_edge_map,
     const __grid_constant__ TensorMap out_map,
     i64 out_policy,
     Output* out,
@@ -1031,9 +1081,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode_kernel(
     i32 left_batched,
     i32 right_batched) {
   const Arguments args{
-      &left_map, &right_map, &out_map, out_policy, out, out_ld, out_step,
-      out_batch_stride, out_aligned, rows, columns, k_blocks, tiles_down, tiles_across,
-      panels, left_batched, right_batched,
+      &left_map, &left_edge_map, &right_map, &right_edge_map, &out_map, out_policy, out,
+      out_ld, out_step, out_batch_stride, out_aligned, rows, columns, k_blocks,
+      tiles_down, tiles_across, panels, left_batched, right_batched,
   };
   const u32 warp = ptx::shuffle(ptx::thread_index() / 32, 0);  // so that the compiler knows it to be uniform
 

@@ -29,6 +29,7 @@ struct {{ name }} {
   static constexpr int LINE_BYTES = {{ tile.line_bytes }}, SLAB_BYTES = {{ tile.slab_bytes }}, BYTES = {{ tile.bytes }};
 {% if design.loader == "tma" %}
   static constexpr int BOX_LINES = {{ tile.box_lines }}, BOXES_PER_SLAB = {{ tile.boxes_per_slab }}, BOXES = {{ tile.boxes }};
+  static constexpr bool HAS_EDGE_MAP = {{ tile.has_edge | lower }};
   static constexpr int SHARERS = {{ tile.sharers }};  // blocks of the cluster that need this same tile
   static constexpr int PREFETCH_BLOCKS = {{ tile.prefetch_blocks }};
 {% endif %}

@@ -65,6 +65,8 @@ class _Case:
             problem = replace(problem, n=problem.n + -problem.n % 16)  # up must be aligned too
         if self.manifest.grouped:
             rows, groups = problem.m * (problem.batch or 1), max(problem.batch or 0, _FEWEST_GROUPS)
+            if any(each.kind == "matrix" and each.batched for each in self.manifest.operands):
+                groups = _FEWEST_GROUPS  # each has an array as large as the whole output
             problem = replace(problem, m=rows, batch=groups, shared=("a", "out"))
             self.offsets = self.routing(rows, groups) if offsets is None else np.array(offsets)
         self.problem = problem

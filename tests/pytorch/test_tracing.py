@@ -44,7 +44,8 @@ def test_a_dispatch_mode_sees_the_op(device):
     tensors = operands(device, grad=True)
     with Watching():
         with_gradients(linear, tensors)
-    assert seen.count(torch.ops.gemmgen.product.default) == 3
+    ops = torch.ops.gemmgen
+    assert seen.count(ops.product.default) == seen.count(ops.gradients.default) == 1
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,13 @@ def test_opcheck(device, name, activation):
     arguments = x, weight.detach().T.requires_grad_(), bias, activation
     results = torch.library.opcheck(getattr(torch.ops.gemmgen, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_opcheck_of_the_gradients(device, transposed):
+    x, weight, _ = operands(device, (M,))
+    arguments = x @ weight.T, x, weight.T, transposed
+    assert set(torch.library.opcheck(torch.ops.gemmgen.gradients.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("n", "activation"), [(N - 1, None), (N, "gelu")])

@@ -1,26 +1,65 @@
-DEVICE const TensorMap* map_of(const Arguments& args, Left) { return args.left_map; }
-DEVICE const TensorMap* map_of(const Arguments& args, Right) { return args.right_map; }
+// An operand in global memory: `size` rows or columns, of which a tile has `extent`.
+struct Source {
+  const TensorMap *map, *edge_map;
+  int size, extent;
+};
 
-// Calls visit(offset in the tile, map, x, y) for the boxes that this block fetches: sharers take them in turn.
-template <typename Tile, typename Visit>
-DEVICE void for_each_box(const Arguments& args, int position, int block, u32 sharer, Visit visit) {
-#pragma unroll
-  for (u32 first = 0; first < Tile::BOXES; first += Tile::SHARERS) {
-    const u32 box = first + sharer;
-    if (Tile::BOXES % Tile::SHARERS != 0 && box >= Tile::BOXES) break;
-    const int slab = box / Tile::BOXES_PER_SLAB, line = box % Tile::BOXES_PER_SLAB * Tile::BOX_LINES;
-    const int along = slab * (Tile::LINE_BYTES / sizeof(Input)), k = block * STORED_K;
-    const u32 offset = slab * Tile::SLAB_BYTES + line * Tile::LINE_BYTES;
-{% if gated %}
-    const u32 in_tile = Tile::K_MAJOR ? line : along;
-    const int start = position + Runs<Tile>::in_half(in_tile);
-    visit(offset, Runs<Tile>::is_up(in_tile) ? args.up_map : map_of(args, Tile{}),
-          Tile::K_MAJOR ? k + along : start, Tile::K_MAJOR ? start : k + line);
-{% else %}
-    visit(offset, map_of(args, Tile{}), (Tile::K_MAJOR ? k : position) + along, (Tile::K_MAJOR ? position : k) + line);
-{% endif %}
+{% macro edge_map(side, tile) %}{{ "args.%s_edge_map" % side if tile.has_edge else "nullptr" }}{% endmacro %}
+DEVICE Source source_of(const Arguments& args, Left) { return {args.left_map, {{ edge_map("left", memory.left) }}, args.rows, OUT_ROWS}; }
+DEVICE Source source_of(const Arguments& args, Right) { return {args.right_map, {{ edge_map("right", memory.right) }}, args.columns, OUT_COLUMNS}; }
+
+// The boxes of one tile. TMA fills a line past the matrix several times slower than it fetches one, so the box that
+// the matrix's end cuts short comes through a map of just the lines that are left. A box beyond the end fetches
+// something inside instead, for results that are never stored. To skip it would let a block lap its cluster's ring.
+template <typename Tile>
+class Boxes {
+  const Arguments& args;
+  const Source source;
+  const int position;
+
+  DEVICE bool is_cut() const { return Tile::HAS_EDGE_MAP && source.size - position < source.extent; }
+  DEVICE u32 lines_left() const { return source.size > position ? source.size - position : 0; }
+  DEVICE u32 edge_lines() const {
+    const u32 lines = u32(source.size) % source.extent % Tile::BOX_LINES;
+    return lines ? lines : 1;
   }
-}
+
+ public:
+  DEVICE Boxes(const Arguments& args, int position) : args(args), source(source_of(args, Tile{})), position(position) {}
+
+  DEVICE u32 bytes() const {
+    if (!is_cut()) return Tile::BYTES;
+    const u32 whole = lines_left() / Tile::BOX_LINES * (Tile::BOXES / Tile::BOXES_PER_SLAB){{ " * (Tile::RUN ? 2 : 1)" if gated }};
+    return (whole * Tile::BOX_LINES + (Tile::BOXES - whole) * edge_lines()) * Tile::LINE_BYTES;
+  }
+
+  DEVICE void prefetch_maps() const {
+    if (!is_cut() || lines_left() >= Tile::BOX_LINES) ptx::prefetch_map(source.map);
+    if (is_cut()) ptx::prefetch_map(source.edge_map);
+  }
+
+  // Calls visit(offset in the tile, map, x, y) for those that this block fetches: sharers take them in turn.
+  template <typename Visit>
+  DEVICE void for_each(int block, u32 sharer, Visit visit) const {
+#pragma unroll
+    for (u32 first = 0; first < Tile::BOXES; first += Tile::SHARERS) {
+      const u32 box = first + sharer;
+      if (Tile::BOXES % Tile::SHARERS != 0 && box >= Tile::BOXES) break;
+      const int slab = box / Tile::BOXES_PER_SLAB, line = box % Tile::BOXES_PER_SLAB * Tile::BOX_LINES;
+      const int along = slab * (Tile::LINE_BYTES / sizeof(Input));
+      const int in_tile = Tile::K_MAJOR ? line : along, k = block * STORED_K + (Tile::K_MAJOR ? along : line);
+      int start = position + {{ "Runs<Tile>::in_half(in_tile)" if gated else "in_tile" }};
+      const bool is_short = is_cut() && source.size - start < Tile::BOX_LINES;
+      if (is_short) start = source.size - edge_lines();
+      else if (!Tile::HAS_EDGE_MAP && start >= source.size) start = 0;
+      const TensorMap* map = is_short ? source.edge_map : source.map;
+{% if gated %}
+      if (Runs<Tile>::is_up(in_tile)) map = is_short ? {{ edge_map("up", memory.left if schedule.swap_ab else memory.right) }} : args.up_map;
+{% endif %}
+      visit(slab * Tile::SLAB_BYTES + line * Tile::LINE_BYTES, map, Tile::K_MAJOR ? k : start, Tile::K_MAJOR ? start : k);
+    }
+  }
+};
 
 // Fills the ring, one K block at a time and across tiles. Run by one thread.
 class Loader {
@@ -29,8 +68,8 @@ class Loader {
   Stage stage;
 
   template <typename Tile>
-  DEVICE void load(const Arguments& args, int position, int batch, u32 sharer, u32 rank_step) const {
-    for_each_box<Tile>(args, position, work.first_block, sharer, [&](u32 offset, const TensorMap* map, int x, int y) {
+  DEVICE void load(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 rank_step) const {
+    boxes.for_each(work.first_block, sharer, [&](u32 offset, const TensorMap* map, int x, int y) {
       const u32 target = stage.address<Tile>() + offset;
       if constexpr (Tile::SHARERS == 1) {
         ptx::tma_load(target, map, x, y, batch, full(stage));
@@ -45,13 +84,13 @@ class Loader {
   // The `readers` clusters that need this tile take its first K blocks in turn: a repeated prefetch costs as
   // much as a load.
   template <typename Tile>
-  DEVICE void prefetch(const Arguments& args, int position, int batch, u32 sharer, u32 reader, u32 readers) const {
-    ptx::prefetch_map(map_of(args, Tile{}));
+  DEVICE void prefetch(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 reader, u32 readers) const {
+    boxes.prefetch_maps();
     const u32 end = smaller(work.blocks, smaller(readers, PREFETCH_DEPTH) * Tile::PREFETCH_BLOCKS);
 #pragma unroll 1
     for (u32 block = reader; block < end; block += readers)
-      for_each_box<Tile>(args, position, work.first_block + block, sharer,
-                         [&](u32, const TensorMap* map, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
+      boxes.for_each(work.first_block + block, sharer,
+                     [&](u32, const TensorMap* map, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
   }
 {% endif %}
 
@@ -66,15 +105,15 @@ class Loader {
   // Which tile comes first is not known until the previous kernel has ended.
   DEVICE void prefetch(const Arguments& args) {
     if (args.k_blocks == 0) return;  // and there are no maps
-    ptx::prefetch_map(args.left_map);
-    ptx::prefetch_map(args.right_map);
+    Boxes<Left>(args, 0).prefetch_maps();
+    Boxes<Right>(args, 0).prefetch_maps();
   }
 {% else %}
   // Warms L2 while the previous kernel ends. L2 is coherent, so that kernel may still write these operands.
   DEVICE void prefetch(const Arguments& args) {
     if (!find_block(args)) return;
-    prefetch<Left>(args, work.row, work.batch * args.left_batched, rank_across(), work.across, args.tiles_across);
-    prefetch<Right>(args, work.column, work.batch * args.right_batched, rank_down(), work.down, args.tiles_down);
+    prefetch(Boxes<Left>(args, work.row), work.batch * args.left_batched, rank_across(), work.across, args.tiles_across);
+    prefetch(Boxes<Right>(args, work.column), work.batch * args.right_batched, rank_down(), work.down, args.tiles_down);
   }
 {% endif %}
 
@@ -84,10 +123,12 @@ class Loader {
       ptx::let_next_kernel_start();
       return false;
     }
+    const Boxes<Left> left(args, work.row);
+    const Boxes<Right> right(args, work.column);
     ptx::wait(empty(stage), stage.parity ^ 1);
-    ptx::arrive_expecting(full(stage), Left::BYTES + Right::BYTES);  // the boxes that peers send count too
-    load<Left>(args, work.row, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
-    load<Right>(args, work.column, work.batch * args.right_batched, rank_down(), 1);
+    ptx::arrive_expecting(full(stage), left.bytes() + right.bytes());  // the boxes that peers send count too
+    load(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
+    load(right, work.batch * args.right_batched, rank_down(), 1);
     stage.advance();
     ++work.first_block;
     --work.blocks;

@@ -28,7 +28,7 @@ DEVICE u32 rank_k() { return rank() / (CLUSTER_DOWN * CLUSTER_ACROSS); }
 // A panel is a row of cluster tiles, and a batch stacks its matrices' panels. This is the block's part of tile
 // number `tile` in `panels` panels of `across` tiles, from panel `first`. The numbers run down a band of panels,
 // then across it, and back along the next, so that tiles in flight together share their operands in L2.
-// A block whose tile lies past the matrix still takes part: it loads zeros and stores nothing.
+// A block whose tile lies past the matrix still takes part, and stores nothing.
 DEVICE Work locate(const Arguments& args, u32 tile, u32 first, u32 panels, u32 across) {
   const u32 band = tile / across / BAND;
   const u32 height = smaller(BAND, panels - band * BAND);
