@@ -12,6 +12,7 @@ from gemmgen.lowering.manifest import COUNTER_BYTES, SCALE_BLOCK
 from gemmgen.lowering.memory import PREFETCH_DEPTH
 from gemmgen.lowering.parameters import kernel_parameters
 from gemmgen.lowering.plan import Plan
+from gemmgen.lowering.registers import PRODUCER_BUDGETS
 from gemmgen.lowering.scaling import block_scales
 
 _PTX_TYPES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "int8": "s8", "int32": "s32"}  # where they differ
@@ -78,6 +79,7 @@ def render_source(plan: Plan) -> str:
         features=design.target.features,
         arithmetic=design.arithmetic,
         tiling=structure.tiling,
+        least_producer=min(PRODUCER_BUDGETS),
         pieces=structure.pieces,
         memory=structure.memory,
         registers=structure.registers,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.manifest import SCALE_BLOCK
-from gemmgen.lowering.tiling import Tiling, ceil_div
+from gemmgen.lowering.tiling import WARP, Tiling, ceil_div
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Scales:
     rows: int  # of a strip
     columns: int  # of a warp
     column_step: int  # between those, where they are B's: a warp's columns may straddle its blocks
+    loads: int  # of each lane
 
     @property
     def registers(self) -> int:
-        """Those on their way, where they come from, and the products in use."""
-        own = self.strips * self.rows + self.columns
-        return (self.depths + 1) * own + self.depths * self.strips * self.rows * self.columns
+        """Those on their way or just come, where they come from, and the products in use."""
+        return 2 * (self.depths + 1) * self.loads + self.depths * self.strips * self.rows * self.columns
 
 
 def block_scales(design: Design, tiling: Tiling) -> Scales | None:
@@ -38,4 +38,5 @@ def block_scales(design: Design, tiling: Tiling) -> Scales | None:
         rows=1 if design.swap_ab else cell.high,
         columns=tiling.strip_values // cell.high if design.swap_ab else tiling.warp_columns // step,
         column_step=step,
+        loads=1 + ceil_div(tiling.warp_columns if design.swap_ab else tiling.strips * cell.rows, WARP),
     )

@@ -7,6 +7,7 @@ import numpy as np
 from gemmgen.dtypes import DTYPES
 from gemmgen.language.tree import Apply, Node
 from gemmgen.lowering.arithmetic import MMA_BYTES
+from gemmgen.lowering.manifest import SCALE_BLOCK
 from gemmgen.lowering.tiling import CHUNK, MMA_ROWS, STRIP_ROWS, WIDEST_LINE
 from gemmgen.model.job import Job
 from gemmgen.model.outlines import arithmetic_of
@@ -31,6 +32,7 @@ class Counts(NamedTuple):
     busy: Numbers  # SMs
     occupancy: Numbers  # the same, as a share
     fill: Numbers  # the same, on average over the waves
+    last_share: Numbers  # of the tiles, that the last wave has
     is_clustered: Numbers
     is_pingpong: Numbers
     # A K block.
@@ -39,7 +41,8 @@ class Counts(NamedTuple):
     edge: Numbers
     read_lines: Numbers
     short_sums: Numbers
-    lone_waits: Numbers
+    is_lone: Numbers
+    scales: Numbers
     stage_lines: Numbers
     copied_lines: Numbers
     overhang_lines: Numbers
@@ -51,6 +54,7 @@ class Counts(NamedTuple):
     operations: Numbers
     stored_lines: Numbers
     copied_results: Numbers
+    prompt_results: Numbers
     narrow_pieces: Numbers
     cluster_sums: Numbers
     workspace_sums: Numbers
@@ -140,6 +144,13 @@ def _stream(
     )
 
 
+def _scales(t: Table) -> Numbers:
+    """A thread's for one K block. A warp whose columns straddle blocks of B needs one for each common part."""
+    columns = t.columns / t.cuts
+    along = np.where(t.is_swapped, columns / 4, columns / np.gcd(columns.astype(np.int64), SCALE_BLOCK))
+    return along * ceil_div(t.depth, SCALE_BLOCK)
+
+
 def count(table: Table, job: Job, m: Numbers) -> Counts:
     """`m` is a row of sizes."""
     t, g, schedule = table, lay_grid(table, job, m), job.schedule
@@ -172,6 +183,7 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     panels, across = g.panels / g.batch, g.tiles / g.panels
     overhang = left.overhang / (np.minimum(panels, g.waves) * t.across)
     overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
+    past_k = 1 - job.k / (ceil_div(job.k, t.depth) * t.depth)
 
     epilogue, types = schedule.epilogue, dict(schedule.dtype.arrays)
     halves = 1 + epilogue.is_gated
@@ -195,6 +207,7 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         busy=busy,
         occupancy=busy / sms,
         fill=g.turns * g.cluster / (g.waves * sms),
+        last_share=1 - (g.waves - 1) * g.room / g.turns,
         is_clustered=1.0 * (g.cluster > 1),
         is_pingpong=t.is_pingpong,
         kind=none + KINDS.index(kind if kind in KINDS else str(schedule.mma)),
@@ -202,10 +215,11 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         edge=t.edge,
         read_lines=read_lines,
         short_sums=short_sums,
-        lone_waits=t.is_lone * (short_sums > 0),
+        is_lone=t.is_lone * (schedule.mma == "wgmma"),
+        scales=_scales(t) if schedule.scaling else none,
         stage_lines=stage_lines,
         copied_lines=t.is_copied * stage_lines,
-        overhang_lines=overhang * lines,
+        overhang_lines=overhang * lines + past_k * stage_lines,
         requests=left.requests / t.across + right.requests / t.down,
         straddlers=left.requests / t.across * left.straddles + right.requests / t.down * right.straddles,
         stages=t.stages,
@@ -213,6 +227,7 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         operations=results * sum(operation_count(output.root) for output in epilogue.outputs),
         stored_lines=results * result_size / out_line * in_chunks,
         copied_results=results * np.logical_not(in_chunks),
+        prompt_results=results if schedule.backend == "cute" else none,
         narrow_pieces=t.rows
         / MMA_ROWS
         * ~_is_multiple(g.width / np.where(t.is_swapped, 1, halves), LINE / out_size),

@@ -45,7 +45,8 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     pace = by_kind(*[w.wgmma] * 4, w.mma_sync, w.mma_sync_fp64, w.simt)
     pace = pace + c.edge * by_kind(0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
     overhead = by_kind(0, 0, 0, 0, *[w.synchronous_block] * 3) + w.copied_line * c.copied_lines
-    overhead += w.promotion * c.short_sums + w.promotion_wait * c.lone_waits
+    overhead += w.promotion * c.short_sums + w.scale * c.scales
+    overhead += c.is_lone * np.where(c.short_sums > 0, w.promotion_wait, w.lone_block * (1 - c.is_pingpong))
     arithmetic = c.arithmetic * pace + overhead
     shared_memory = w.mma_read * c.read_lines
     is_crowded = c.occupancy > 0.5
@@ -55,7 +56,7 @@ def estimate(c: Counts, w: Weights) -> Estimate:
         requests * (w.request + w.crowded_request * is_crowded),
         requests * c.busy * w.l2,
     )
-    latency = w.latency / np.maximum(c.stages - 1, 1)
+    latency = np.maximum(w.latency / np.maximum(c.stages - 1, 1), np.where(c.scales > 0, w.scale_latency, w.handover))
     block = _slowest(arithmetic, shared_memory, loads, latency) + latency * (c.stages == 1)
 
     # One tile's epilogue. In ping-pong half as many warps do the work, behind the other half's main loop.
@@ -63,7 +64,7 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     compute = w.result * c.results + w.operation * c.operations
     main = c.blocks * block / c.waves
     hidden = np.where(c.is_pingpong, main / 2 + w.tile + compute + store, store)
-    between = _slowest(main, hidden) - main + (1 - c.is_pingpong) * (w.tile + compute + w.shown_store * store)
+    between = _slowest(main, hidden) - main + (1 - c.is_pingpong) * (w.tile + compute + w.shown_store * store + w.prompt_store * c.prompt_results)
     last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1) + w.last_result * c.results
     sums = (
         c.cluster_sums * (w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results)
@@ -78,7 +79,7 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     memory *= 1 + w.memory_stream * (1 - c.fill)
     repacking = w.repack * c.repack + w.repack_launch * c.repack_launches
     launch = w.launch + w.first_stage * c.stage_lines + w.cluster_launch * c.is_clustered
-    launch = launch + w.crowded_launch * is_crowded
+    launch = launch + w.crowded_launch * is_crowded + w.stage_setup * c.stages
 
     energy = c.arithmetic * by_kind(*(getattr(w, f"{name}_energy") for name in KINDS))
     energy += w.mma_read_energy * c.read_lines + w.intake_energy * c.stage_lines + w.request_energy * requests
@@ -87,7 +88,7 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     unthrottled = _slowest(waves, memory) + ends
     slowdown = _slowest(np.ones_like(energy), energy / unthrottled) ** w.throttling
     return Estimate(
-        total=repacking + _slowest(waves * slowdown, memory) + ends,
+        total=repacking + _slowest((waves - main) * slowdown, memory * (1 - c.last_share)) + _slowest(main * slowdown, memory * c.last_share) + ends,
         arithmetic=c.blocks * arithmetic,
         shared_memory=c.blocks * shared_memory,
         loads=c.blocks * loads,

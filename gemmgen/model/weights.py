@@ -10,6 +10,7 @@ class Weights(NamedTuple):
     launch: float = 1200
     crowded_launch: float = 400  # further, if it cannot start on the SMs that the last one left idle
     cluster_launch: float = 300
+    stage_setup: float = 10  # for each stage's barriers
     first_stage: float = 1  # for each line of a stage, before the first MMA can start
 
     # Arithmetic: a factor on its time at the datasheet rate.
@@ -22,12 +23,16 @@ class Weights(NamedTuple):
 
     # A K block.
     mma_read: float = 0.4  # for each line that the MMAs read from shared memory
+    lone_block: float = 40  # that one warpgroup multiplies, with no other to fill its gaps
+    scale: float = 10  # for each block scale that a thread is handed
+    scale_latency: float = 400  # of their load, which is only one block ahead
     promotion: float = 20  # for each short sum
     promotion_wait: float = 60  # for each that a lone warpgroup waits for
     synchronous_block: float = 40  # of mma_sync or simt
     copied_line: float = 0.6  # for each line that is loaded without TMA
     intake: float = 1  # for each line that reaches an SM
     overhang: float = 2  # further, for each that lies past the matrix
+    handover: float = 100  # of a stage, through both its barriers
     latency: float = 900  # of a load, which the ring's other stages must cover
     request: float = 0.5  # for each line that an SM asks L2 for
     crowded_request: float = 0.2  # further, if the SM that shares its port works too
@@ -66,6 +71,7 @@ class Weights(NamedTuple):
     copy: float = 0.12  # for each result that is copied alone
     narrow_piece: float = 250  # for each 64 rows of a tile whose width is no whole number of lines
     shown_store: float = 0.5  # the share of a deferred store that still shows
+    prompt_store: float = 0.04  # for each result of a tile that CuTe stores before the next one starts
     last_result: float = 0.05  # for each result of a block's last tile
     last_pingpong: float = 1.2  # its last epilogue has half the warps, and nothing to hide behind
 

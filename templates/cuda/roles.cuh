@@ -38,6 +38,9 @@ DEVICE void consume(const Arguments& args, Place place) {
 
 #pragma unroll 1
     for (int block = 0; block < work.blocks; ++block, stage.advance()) {
+{% if scales %}
+      acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
+{% endif %}
       feed.acquire(stage);
       acc.multiply(feed, stage, place, work, block);
 {% if registers.held_pieces %}

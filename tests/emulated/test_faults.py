@@ -182,7 +182,7 @@ FAULTS = {
         WRONG,
     ),
     "gate loaded for up": ("gated", "at_tile", r": args\.up_map", ": args.right_map", WRONG),
-    "scales of the first block only": ("block_scales", "ring_laps", r"moves \? step : 0", "0", WRONG),
+    "scales of the first block only": ("block_scales", "ring_laps", r"next\[i\] \+= step;", "", WRONG),
     "stores past a group": ("groups", "above_tile", r"work\.end - corner", "args.rows - corner", WRONG),
 }
 

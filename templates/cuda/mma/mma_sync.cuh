@@ -45,9 +45,6 @@ class Accumulator : public MmaSums {
   static constexpr int CELLS = WARP_COLUMNS / CELL_COLUMNS, CELL_REGISTERS = MMA_REGISTERS / CELLS;
   using LeftTerms = Fragment<Left, false>[TERMS];
   using RightTerms = Fragment<Right, true>[TERMS];
-{% if scales %}
-  Scales scales;
-{% endif %}
 
   template <typename Terms>
   DEVICE static void load(Terms& terms, Stage stage, u32 position, int step) {
@@ -75,12 +72,14 @@ class Accumulator : public MmaSums {
 
  public:
 {% if scales %}
+  Scales scales;
+
   DEVICE explicit Accumulator(const Scales& scales) : scales(scales) {}
 
 {% endif %}
   DEVICE void multiply(Feed& feed, Stage stage, Place place, const Work&, int) {
 {% if scales %}
-    scales.advance();
+    scales.spread();
 {% endif %}
 {% set is_rolled = arithmetic.promotion or arithmetic.left in ("e4m3", "e5m2") %}
 {% if is_rolled %}

@@ -1,79 +1,101 @@
-// What a thread's short sums are multiplied by. The scales come straight from global memory, in any order, and
-// one K block ahead of their use.
-class Scales {
-  const Arguments& args;
-  const fp32 *rows[STRIPS][ROW_SCALES], *columns[COLUMN_SCALES];  // the next to fetch
-  u32 next_block;
-  struct {
-    fp32 of_rows[STRIPS][ROW_SCALES], of_columns[COLUMN_SCALES];
-  } fetched[SCALE_DEPTHS];
-  fp32 products[SCALE_DEPTHS][STRIPS][ROW_SCALES][COLUMN_SCALES];
+{% set swapped = schedule.swap_ab %}
+// COUNT scales of one operand that a warp needs for each K block. Its lanes fetch one each, straight from global
+// memory, in any order, and one K block ahead of their use.
+template <int COUNT>
+class LaneScales {
+  static constexpr int LOADS = (COUNT + 31) / 32;
+  const fp32* next[LOADS];
+  fp32 fetched[SCALE_DEPTHS][LOADS] = {}, current[SCALE_DEPTHS][LOADS];
 
-  // Past the end of K it fetches the last scales again: ptxas waits at once for a load that has a condition.
-  DEVICE void fetch() {
+ public:
+  template <typename Locate>
+  DEVICE explicit LaneScales(Locate address_of) {
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) next[i] = address_of((i * 32 + lane()) % COUNT);
+  }
+
+  DEVICE void advance(int depth, i64 step) {
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      current[depth][i] = fetched[depth][i] + 0.0f;  // ptxas would make a plain copy earlier, and wait there
+{% if schedule.mma == "wgmma" %}
+      ptx::pin(current[depth][i]);
+{% endif %}
+      fetched[depth][i] = ptx::load_global(next[i]);
+      next[i] += step;
+    }
+  }
+
+  // Number `first + own`, where `first` is a constant and `own` stays within its 32.
+  DEVICE fp32 get(int depth, int first, int own) const { return ptx::shuffle(current[depth][first / 32], first % 32 + own); }
+};
+
+// What a thread's short sums are multiplied by.
+class Scales {
+  static constexpr int PER_STRIP = {{ 1 if swapped else "CELL_ROWS" }}, COLUMN_STEP = {{ 1 if swapped else "SCALE_STEP" }};
+  const Arguments& args;
+  u32 next_block;
+  LaneScales<STRIPS * PER_STRIP> rows;
+  LaneScales<WARP_COLUMNS / COLUMN_STEP> columns;
+  fp32 of_rows[SCALE_DEPTHS][STRIPS][ROW_SCALES], of_columns[SCALE_DEPTHS][COLUMN_SCALES];
+
+  // Results past the matrix are never stored, so they take the last scale. The lanes find even B's from places that
+  // differ: ptxas would move one that it knew them to share to a uniform register, and wait for it at once.
+  DEVICE const fp32* of_row(const Work& work, Place place, int index) const {
+    const int strip = index / PER_STRIP, row = work.row + place.out_row(strip % OUT_STRIPS) + {{ "cell_row(0)" if swapped else "index % PER_STRIP" }};
+    const u32 inside = smaller(row, args.rows - 1){{ " + strip / OUT_STRIPS * args.rows" if tiling.halves[0] > 1 }};
+    return args.left_scales + work.batch * args.left_scales_batch_stride + inside / SCALE_ROWS * args.left_scales_step +
+           next_block * TILE_K / SCALE_K * args.left_scales_k_step;
+  }
+
+  DEVICE const fp32* of_column(const Work& work, Place place, int index) const {
+    const int own = index * COLUMN_STEP{{ " + cell_column(0)" if not swapped }};
+    const int column = work.column + place.out_column() + own{{ " % OUT_WARP_COLUMNS" if tiling.halves[1] > 1 }};
+    const u32 inside = smaller(column, args.columns - 1){{ " + own / OUT_WARP_COLUMNS * args.columns" if tiling.halves[1] > 1 }};
+    return args.right_scales + work.batch * args.right_scales_batch_stride + inside / SCALE_COLUMNS * args.right_scales_step +
+           next_block * TILE_K / SCALE_K * args.right_scales_k_step;
+  }
+
+ public:
+  DEVICE Scales(const Arguments& args, const Work& work, Place place)
+      : args(args),
+        next_block(work.first_block),
+        rows([&](int index) { return of_row(work, place, index); }),
+        columns([&](int index) { return of_column(work, place, index); }) {
+    if (work.blocks > 0) advance();
+  }
+
+  // Moves on to the next K block. Past the end of K it fetches the last scales again: ptxas waits at once for a
+  // load that has a condition.
+  DEVICE void advance() {
 #pragma unroll
     for (int depth = 0; depth < SCALE_DEPTHS; ++depth) {
       const u32 end = next_block * TILE_K + (depth + 1) * (TILE_K / SCALE_DEPTHS);
       const bool moves = end % SCALE_K == 0 && end / SCALE_K < u32(args.k_scales);
-      const auto load = [&](const fp32*& address, i64 step) {
-        const fp32 scale = ptx::load_global(address);
-        address += moves ? step : 0;
-        return scale;
-      };
-#pragma unroll
-      for (int i = 0; i < STRIPS * ROW_SCALES; ++i)
-        fetched[depth].of_rows[i / ROW_SCALES][i % ROW_SCALES] =
-            load(rows[i / ROW_SCALES][i % ROW_SCALES], args.left_scales_k_step);
-#pragma unroll
-      for (int i = 0; i < COLUMN_SCALES; ++i) fetched[depth].of_columns[i] = load(columns[i], args.right_scales_k_step);
+      rows.advance(depth, moves ? args.left_scales_k_step : 0);
+      columns.advance(depth, moves ? args.right_scales_k_step : 0);
     }
     ++next_block;
   }
 
- public:
-  // Results past the matrix are never stored, so they take the last scale.
-  DEVICE Scales(const Arguments& args, const Work& work, Place place) : args(args), next_block(work.first_block) {
-    const int k = next_block * TILE_K / SCALE_K;
-    const fp32* const left = args.left_scales + work.batch * args.left_scales_batch_stride + k * args.left_scales_k_step;
-    const fp32* const right = args.right_scales + work.batch * args.right_scales_batch_stride + k * args.right_scales_k_step;
-    // Each thread finds even B's scales from its own place. Those that ptxas knew a warp to share would go to
-    // uniform registers, for which it waits at once too.
+  // Hands each thread its own for this K block.
+  DEVICE void spread() {
 #pragma unroll
-    for (int i = 0; i < STRIPS * ROW_SCALES; ++i) {
-      const int strip = i / ROW_SCALES;
-      const int row = work.row + place.out_row(strip % OUT_STRIPS) + cell_row(i % ROW_SCALES * 2);
-      const u32 inside = smaller(row, args.rows - 1){{ " + strip / OUT_STRIPS * args.rows" if tiling.halves[0] > 1 }};
-      rows[strip][i % ROW_SCALES] = left + inside / SCALE_ROWS * args.left_scales_step;
+    for (int depth = 0; depth < SCALE_DEPTHS; ++depth) {
+#pragma unroll
+      for (int i = 0; i < STRIPS * ROW_SCALES; ++i)
+        of_rows[depth][i / ROW_SCALES][i % ROW_SCALES] = rows.get(depth, i / ROW_SCALES * PER_STRIP, {{ 0 if swapped else "cell_row(i % ROW_SCALES * 2)" }});
+#pragma unroll
+      for (int i = 0; i < COLUMN_SCALES; ++i) of_columns[depth][i] = columns.get(depth, {{ "i / 2 * CELL_COLUMNS, cell_column(i)" if swapped else "i, 0" }});
     }
-#pragma unroll
-    for (int i = 0; i < COLUMN_SCALES; ++i) {
-      const int own = {{ "i / 2 * CELL_COLUMNS + cell_column(i)" if schedule.swap_ab else "i * SCALE_STEP + cell_column(0)" }};
-      const int column = work.column + place.out_column() + own{{ " % OUT_WARP_COLUMNS" if tiling.halves[1] > 1 }};
-      const u32 inside = smaller(column, args.columns - 1){{ " + own / OUT_WARP_COLUMNS * args.columns" if tiling.halves[1] > 1 }};
-      columns[i] = right + inside / SCALE_COLUMNS * args.right_scales_step;
-    }
-    if (work.blocks > 0) fetch();
-  }
-
-  // Moves on to the next K block.
-  DEVICE void advance() {
-#pragma unroll
-    for (int i = 0; i < SCALE_DEPTHS * STRIPS * ROW_SCALES; ++i) {
-      const int depth = i / ROW_SCALES / STRIPS, strip = i / ROW_SCALES % STRIPS, row = i % ROW_SCALES;
-#pragma unroll
-      for (int column = 0; column < COLUMN_SCALES; ++column) {
-        fp32& product = products[depth][strip][row][column];
-        product = fetched[depth].of_rows[strip][row] * fetched[depth].of_columns[column];
-{% if schedule.mma == "wgmma" %}
-        ptx::pin(product);  // here, while the tensor cores are busy
-{% endif %}
-      }
-    }
-    fetch();
   }
 
   // For value i of a strip.
   DEVICE fp32 of(int depth, int strip, int i) const {
-    return products[depth][strip]{{ "[0][i / CELL_VALUES * 2 + i % 2]" if schedule.swap_ab else "[i / 2 % 2][i / CELL_VALUES * CELL_COLUMNS / SCALE_STEP]" }};
+{% if swapped %}
+    return of_rows[depth][strip][0] * of_columns[depth][i / CELL_VALUES * 2 + i % 2];
+{% else %}
+    return of_rows[depth][strip][i / 2 % 2] * of_columns[depth][i / CELL_VALUES * CELL_COLUMNS / SCALE_STEP];
+{% endif %}
   }
 };

@@ -20,9 +20,6 @@ class Accumulator : public MmaSums {
   // The tensor cores keep too few bits of a long sum. So they make a short one for each strip and each PROMOTION_K,
   // which is then {{ "scaled and " if scales }}added to the strip's total.
   static constexpr int TERMS = STORED_K / TILE_K, SHORT_SUMS = (TILE_K + PROMOTION_K - 1) / PROMOTION_K * STRIPS;
-{% if scales %}
-  Scales scales;
-{% endif %}
 
   template <int COLUMNS>
   DEVICE static void start_short_sum(Register (&sum)[MMA_REGISTERS], int index, Descriptor<Left> left,
@@ -48,7 +45,7 @@ class Accumulator : public MmaSums {
       for (int slot = 0; slot < SUMS_IN_FLIGHT; ++slot) start_short_sum<COLUMNS>(recent[slot], first + slot, left, right);
       ptx::mma_commit();
 {% if scales %}
-      if (first == 0) scales.advance();
+      if (first == 0) scales.spread();
 {% endif %}
       ptx::mma_wait<0>();
 #pragma unroll
@@ -107,16 +104,13 @@ class Accumulator : public MmaSums {
   DEVICE Accumulator() { pin_results(); }
 
 {% elif scales %}
+  Scales scales;
+
   DEVICE explicit Accumulator(const Scales& scales) : scales(scales) {}
 
 {% endif %}
   DEVICE void multiply(Feed& feed, Stage stage, Place place, const Work& work, int block) {
-{% if design.grouped and not schedule.swap_ab and tiling.warps_down > 4 %}
-    // A group's last tile may have no rows for this warpgroup, which then leaves the tensor cores to the others.
-    if (work.row + place.group_row() < work.end) issue<WARP_COLUMNS>(stage, place);
-{% else %}
     issue<WARP_COLUMNS>(stage, place{{ ", work.width" if tiling.scheduler == "balanced" }});
-{% endif %}
 {% if overlaps %}
     ptx::mma_wait<1>();
     if (block > 0) feed.release(previous);
