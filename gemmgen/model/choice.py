@@ -19,8 +19,8 @@ from gemmgen.targets import TARGETS
 MENU_SIZE = 12
 # The Ms that a menu is chosen for, and also N, since many products are square.
 _ROUND_MS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-_OTHER_MS = (8, 48, 96, 192, 320, 384, 640, 768, 1152, 1536, 2304, 3072, 6272)
-_SHARES = np.array([1.0] * len(_OTHER_MS) + [10.0] * (len(_ROUND_MS) + 1))  # callers pad to powers of two
+_OTHER_MS = (8, 48, 96, 160, 192, 272, 384, 576, 768, 1088, 1536, 3072, 6272)
+_SHARES = np.array([1.0] * len(_OTHER_MS) + [5.0] * (len(_ROUND_MS) + 1))  # callers pad to powers of two
 _RUN = 32
 _LEAST_GAIN = 0.02  # in summed regret, for which a further kernel is worth compiling
 
@@ -59,7 +59,7 @@ _verdicts = lru_cache(maxsize=256)(_Verdicts)
 def _cover(times: Numbers) -> list[int]:
     """A few rows among which every column finds nearly its least time."""
     regret = times / times.min(axis=0) - 1
-    cost = _SHARES * regret * (1 + 4 * regret)  # one large loss is worse than several small ones
+    cost = _SHARES * regret * (1 + 20 * regret)  # one large loss is worse than several small ones
 
     def best_beside(others: list[int]) -> tuple[int, float]:
         totals = np.minimum(cost, cost[others].min(axis=0, initial=np.inf)).sum(axis=1)

@@ -47,6 +47,7 @@ class Counts(NamedTuple):
     copied_lines: Numbers
     overhang_lines: Numbers
     requests: Numbers
+    first_requests: Numbers  # the share of those that find their line in DRAM
     straddlers: Numbers
     stages: Numbers
     # A tile.
@@ -165,7 +166,12 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     busy = np.minimum(g.turns, g.room) * g.cluster
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
-    stage_lines, rows, read_lines, short_sums = left.lines + right.lines, t.rows, t.read_elements * lines, none
+    stage_lines, rows, read_lines, short_sums = (
+        left.lines + right.lines,
+        t.rows,
+        t.read_elements * lines,
+        none,
+    )
     if schedule.mma == "wgmma":
         strips = ceil_div(t.rows, MMA_ROWS)
         instructions = strips * t.depth / arithmetic.depth * len(arithmetic.products)
@@ -221,6 +227,7 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         copied_lines=t.is_copied * stage_lines,
         overhang_lines=overhang * lines + past_k * stage_lines,
         requests=left.requests / t.across + right.requests / t.down,
+        first_requests=left.requests / t.across / across + right.requests / t.down / panels,
         straddlers=left.requests / t.across * left.straddles + right.requests / t.down * right.straddles,
         stages=t.stages,
         results=results * halves,

@@ -53,10 +53,13 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     requests = c.requests + w.straddle * c.straddlers
     loads = _slowest(
         w.intake * c.stage_lines + w.overhang * c.overhang_lines,
-        requests * (w.request + w.crowded_request * is_crowded),
+        requests * (w.request + w.crowded_request * is_crowded)
+        + c.first_requests * (w.miss + w.crowded_miss * is_crowded),
         requests * c.busy * w.l2,
     )
-    latency = np.maximum(w.latency / np.maximum(c.stages - 1, 1), np.where(c.scales > 0, w.scale_latency, w.handover))
+    latency = np.maximum(
+        w.latency / np.maximum(c.stages - 1, 1), np.where(c.scales > 0, w.scale_latency, w.handover)
+    )
     block = _slowest(arithmetic, shared_memory, loads, latency) + latency * (c.stages == 1)
 
     # One tile's epilogue. In ping-pong half as many warps do the work, behind the other half's main loop.
@@ -64,7 +67,11 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     compute = w.result * c.results + w.operation * c.operations
     main = c.blocks * block / c.waves
     hidden = np.where(c.is_pingpong, main / 2 + w.tile + compute + store, store)
-    between = _slowest(main, hidden) - main + (1 - c.is_pingpong) * (w.tile + compute + w.shown_store * store + w.prompt_store * c.prompt_results)
+    between = (
+        _slowest(main, hidden)
+        - main
+        + (1 - c.is_pingpong) * (w.tile + compute + w.shown_store * store + w.prompt_store * c.prompt_results)
+    )
     last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1) + w.last_result * c.results
     sums = (
         c.cluster_sums * (w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results)
@@ -88,7 +95,10 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     unthrottled = _slowest(waves, memory) + ends
     slowdown = _slowest(np.ones_like(energy), energy / unthrottled) ** w.throttling
     return Estimate(
-        total=repacking + _slowest((waves - main) * slowdown, memory * (1 - c.last_share)) + _slowest(main * slowdown, memory * c.last_share) + ends,
+        total=repacking
+        + _slowest((waves - main) * slowdown, memory * (1 - c.last_share))
+        + _slowest(main * slowdown, memory * c.last_share)
+        + ends,
         arithmetic=c.blocks * arithmetic,
         shared_memory=c.blocks * shared_memory,
         loads=c.blocks * loads,

@@ -73,6 +73,12 @@ _WGMMA = (
         (True,),
         clusters=((1, 2),),
     ),
+    # A few hundred, cut as finely as they need.
+    Family(
+        _tiles(128, 64, 144, 112) + _tiles(192, 64, 160, 112), _BALANCED, (True,), clusters=((1, 1), (1, 2))
+    ),
+    Family(_tiles(128, 64, 144, 112), (("split_k", 2), ("split_k", 3)), (True,), clusters=((1, 1),)),
+    Family(_tiles(192, 64, 96, 48), (("persistent", 1), ("split_k", 2)), clusters=((1, 1), (1, 2))),
     # One thin side, which takes the MMA's columns.
     Family(_THIN + _tiles(48, 128, 32) + _tiles(112, 128, 8, 16, 32), swaps=_BOTH),
     Family(_tiles(64, 128, 32, 48), swaps=_BOTH, clusters=_PAIRS),
@@ -87,15 +93,16 @@ _PROMOTED = (
         if family.warp_specialization != "pingpong" and family.schedulers != _BALANCED
     ),
 )
-# For few rows, or few in each group: the thin tiles above have no room for both gate and up.
+# Gates and groups cannot be balanced, and the thin tiles above have no room for both gate and up.
 _WIDE = (
     Family(
         tuple(tile for rows in (16, 32, 64) for tile in _tiles(rows, 64, *range(64, 257, 32))),
         (("persistent", 1), ("split_k", 2)),
         clusters=((1, 1),),
     ),
+    Family(_tiles(128, 64, 208, 176, 112), warp_specialization="pingpong", clusters=((1, 1),)),
     Family(
-        _tiles(128, 64, 8, 16, 32, 48, 64) + _tiles(256, 64, 16, 32, 48, 64),
+        _tiles(128, 64, 8, 16, 32, 48, 64) + _tiles(256, 64, 16, 32, 48, 64, 112),
         swaps=(True,),
         clusters=((1, 1),),
     ),

@@ -36,6 +36,8 @@ class Weights(NamedTuple):
     latency: float = 900  # of a load, which the ring's other stages must cover
     request: float = 0.5  # for each line that an SM asks L2 for
     crowded_request: float = 0.2  # further, if the SM that shares its port works too
+    miss: float = 0.7  # further, for one that comes from DRAM
+    crowded_miss: float = 0.7
     l2: float = 0.01  # for each that any SM asks for
     straddle: float = 1  # further requests for a line that crosses a cache line
 

@@ -617,7 +617,7 @@ class Loader {
   Stage stage;
 
   template <typename Tile>
-  DEVICE void load(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 rank_step) const {
+  DEVICE void fetch(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 rank_step) const {
     boxes.for_each(work.first_block, sharer, [&](u32 offset, const TensorMap* map, int x, int y) {
       const u32 target = stage.address<Tile>() + offset;
       if constexpr (Tile::SHARERS == 1) {
@@ -655,21 +655,24 @@ class Loader {
     prefetch(Boxes<Right>(args, work.column), work.batch * args.right_batched, rank_down(), work.down, args.tiles_down);
   }
 
-  // False once nothing is left to load.
-  DEVICE bool load_block(const Arguments& args) {
+  // The next K block, or with WHOLE all that are left of its tile. False once nothing is left to load.
+  template <bool WHOLE>
+  DEVICE bool load(const Arguments& args) {
     if (!find_block(args)) {
       ptx::let_next_kernel_start();
       return false;
     }
     const Boxes<Left> left(args, work.row);
     const Boxes<Right> right(args, work.column);
-    ptx::wait(empty(stage), stage.parity ^ 1);
-    ptx::arrive_expecting(full(stage), left.bytes() + right.bytes());  // the boxes that peers send count too
-    load(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
-    load(right, work.batch * args.right_batched, rank_down(), 1);
-    stage.advance();
-    ++work.first_block;
-    --work.blocks;
+    const u32 bytes = left.bytes() + right.bytes();  // the boxes that peers send count too
+#pragma unroll 1
+    for (const int kept = WHOLE ? 0 : work.blocks - 1; work.blocks > kept; --work.blocks, ++work.first_block) {
+      ptx::wait(empty(stage), stage.parity ^ 1);
+      ptx::arrive_expecting(full(stage), bytes);
+      fetch(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
+      fetch(right, work.batch * args.right_batched, rank_down(), 1);
+      stage.advance();
+    }
     return true;
   }
 
@@ -685,7 +688,8 @@ DEVICE void produce(const Arguments& args) {
   Loader loader;
   loader.find_block(args);
   ptx::wait_for_previous_kernel();
-  while (loader.load_block(args)) {}
+  // A tile at a time keeps up with the smallest K blocks, but takes more registers than the largest tiles leave.
+  while (loader.load<true>(args)) {}
   loader.await_peers();
 }
 

@@ -10,7 +10,7 @@
 //   precision: full
 //   tile: [128, 128, 64]
 //   stages: 4
-//   cluster: [2, 1]
+//   cluster: [1, 1]
 //   warps: [4, 1]
 //   warp_specialization: pingpong
 //   scheduler: persistent
@@ -68,8 +68,8 @@ using Output = bf16;
 // The kernel computes Left * Right, which is A * B. Rows and columns are that product's.
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 128, TILE_K = 64;
 constexpr int STORED_K = 64;
-constexpr int CLUSTER_DOWN = 2, CLUSTER_ACROSS = 1, CLUSTER_SIZE = 2;
-constexpr int BAND = 8;  // rows of cluster tiles that are walked together
+constexpr int CLUSTER_DOWN = 1, CLUSTER_ACROSS = 1, CLUSTER_SIZE = 1;
+constexpr int BAND = 16;  // rows of cluster tiles that are walked together
 constexpr int STAGES = 4;
 constexpr int PREFETCH_DEPTH = 2;
 
@@ -88,9 +88,9 @@ struct Right {
   using Element = bf16;
   static constexpr bool K_MAJOR = true, SWIZZLED = true;
   static constexpr int LINE_BYTES = 128, SLAB_BYTES = 16384, BYTES = 16384;
-  static constexpr int BOX_LINES = 64, BOXES_PER_SLAB = 2, BOXES = 2;
+  static constexpr int BOX_LINES = 128, BOXES_PER_SLAB = 1, BOXES = 1;
   static constexpr bool HAS_EDGE_MAP = true;
-  static constexpr int SHARERS = 2;  // blocks of the cluster that need this same tile
+  static constexpr int SHARERS = 1;  // blocks of the cluster that need this same tile
   static constexpr int PREFETCH_BLOCKS = 2;
   static constexpr u32 RING = 65536;
 };
@@ -533,11 +533,8 @@ DEVICE u32 barrier(u32 array, u32 index) { return shared(array + 8 * index); }
 DEVICE u32 full(Stage stage) { return barrier(FULL_BARRIERS, stage.index); }
 DEVICE u32 empty(Stage stage) { return barrier(EMPTY_BARRIERS, stage.index); }
 
-// A lane each tells the blocks that load into this one: those in its row and column of the cluster.
 DEVICE void signal_empty(Stage stage) {
-  const u32 down = lane() % CLUSTER_DOWN, across = lane() / CLUSTER_DOWN;
-  if (across < CLUSTER_ACROSS && (down == rank_down() || across == rank_across()))
-    ptx::arrive_at_peer(empty(stage), rank_k() * CLUSTER_DOWN * CLUSTER_ACROSS + lane());
+  if (lane() == 0) ptx::arrive(empty(stage));
 }
 
 // Two warpgroups take alternate tiles, and alternate at the tensor cores: one multiplies while the other stores.
@@ -634,7 +631,7 @@ class Loader {
   Stage stage;
 
   template <typename Tile>
-  DEVICE void load(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 rank_step) const {
+  DEVICE void fetch(const Boxes<Tile>& boxes, int batch, u32 sharer, u32 rank_step) const {
     boxes.for_each(work.first_block, sharer, [&](u32 offset, const TensorMap* map, int x, int y) {
       const u32 target = stage.address<Tile>() + offset;
       if constexpr (Tile::SHARERS == 1) {
@@ -672,28 +669,25 @@ class Loader {
     prefetch(Boxes<Right>(args, work.column), work.batch * args.right_batched, rank_down(), work.down, args.tiles_down);
   }
 
-  // False once nothing is left to load.
-  DEVICE bool load_block(const Arguments& args) {
+  // The next K block, or with WHOLE all that are left of its tile. False once nothing is left to load.
+  template <bool WHOLE>
+  DEVICE bool load(const Arguments& args) {
     if (!find_block(args)) {
       ptx::let_next_kernel_start();
       return false;
     }
     const Boxes<Left> left(args, work.row);
     const Boxes<Right> right(args, work.column);
-    ptx::wait(empty(stage), stage.parity ^ 1);
-    ptx::arrive_expecting(full(stage), left.bytes() + right.bytes());  // the boxes that peers send count too
-    load(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
-    load(right, work.batch * args.right_batched, rank_down(), 1);
-    stage.advance();
-    ++work.first_block;
-    --work.blocks;
-    return true;
-  }
-
-  // Peers signal this block's barriers, so it must outlive their last release.
-  DEVICE void await_peers() {
+    const u32 bytes = left.bytes() + right.bytes();  // the boxes that peers send count too
 #pragma unroll 1
-    for (int lap = 0; lap < STAGES; ++lap, stage.advance()) ptx::wait(empty(stage), stage.parity ^ 1);
+    for (const int kept = WHOLE ? 0 : work.blocks - 1; work.blocks > kept; --work.blocks, ++work.first_block) {
+      ptx::wait(empty(stage), stage.parity ^ 1);
+      ptx::arrive_expecting(full(stage), bytes);
+      fetch(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
+      fetch(right, work.batch * args.right_batched, rank_down(), 1);
+      stage.advance();
+    }
+    return true;
   }
 };
 
@@ -702,8 +696,8 @@ DEVICE void produce(const Arguments& args) {
   Loader loader;
   loader.find_block(args);
   ptx::wait_for_previous_kernel();
-  while (loader.load_block(args)) {}
-  loader.await_peers();
+  // A tile at a time keeps up with the smallest K blocks, but takes more registers than the largest tiles leave.
+  while (loader.load<true>(args)) {}
 }
 
 // A consumer warp's end of the ring.
@@ -1145,10 +1139,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) residual_kernel(
   const u32 warp = ptx::shuffle(ptx::thread_index() / 32, 0);  // so that the compiler knows it to be uniform
 
   if (warp == 0 && ptx::elect()) init_barriers();
-  ptx::cluster_arrive_relaxed();
+  ptx::sync_block();
   if (warp == 1 && ptx::elect()) Loader().prefetch(args);
   ptx::sync_warp();
-  ptx::cluster_wait();
 
   if (warp >= CONSUMER_WARPS) {
     ptx::shrink_registers<PRODUCER_REGISTERS>();
