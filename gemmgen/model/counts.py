@@ -19,6 +19,7 @@ LINE = WIDEST_LINE
 # The kinds of arithmetic that have weights of their own.
 KINDS = ("wgmma", "wgmma_fp8", "wgmma_int8", "wgmma_tf32", "mma_sync", "mma_sync_fp64", "simt")
 _KIND_SUFFIXES = {"e4m3": "_fp8", "e5m2": "_fp8", "int8": "_int8", "tf32": "_tf32", "fp64": "_fp64"}
+_FOLLOWERS = 8  # with this many readers of a line, half find it in L2 already
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
 
 
@@ -34,7 +35,9 @@ class Counts(NamedTuple):
     fill: Numbers  # the same, on average over the waves
     last_share: Numbers  # of the tiles, that the last wave has
     is_clustered: Numbers
+    is_multicast: Numbers
     is_pingpong: Numbers
+    is_balanced: Numbers
     # A K block.
     kind: Numbers  # an index into KINDS
     arithmetic: Numbers
@@ -47,7 +50,7 @@ class Counts(NamedTuple):
     copied_lines: Numbers
     overhang_lines: Numbers
     requests: Numbers
-    first_requests: Numbers  # the share of those that find their line in DRAM
+    misses: Numbers  # of those, the ones that wait for DRAM
     straddlers: Numbers
     stages: Numbers
     # A tile.
@@ -191,6 +194,9 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
     past_k = 1 - job.k / (ceil_div(job.k, t.depth) * t.depth)
 
+    # Without a cluster, the two SMs on one port take tiles one above the other, and their requests merge.
+    pairs = t.down + (g.cluster == 1) * (panels > 1)
+
     epilogue, types = schedule.epilogue, dict(schedule.dtype.arrays)
     halves = 1 + epilogue.is_gated
     results = t.rows * t.columns / halves
@@ -213,9 +219,11 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         busy=busy,
         occupancy=busy / sms,
         fill=g.turns * g.cluster / (g.waves * sms),
-        last_share=1 - (g.waves - 1) * g.room / g.turns,
+        last_share=np.maximum(0, 1 - (g.waves - 1) * g.room / g.turns),
         is_clustered=1.0 * (g.cluster > 1),
+        is_multicast=1.0 * (t.down * t.across > 1),
         is_pingpong=t.is_pingpong,
+        is_balanced=t.is_balanced,
         kind=none + KINDS.index(kind if kind in KINDS else str(schedule.mma)),
         arithmetic=products * (2e9 / unit_rate(job)) * g.width,
         edge=t.edge,
@@ -227,7 +235,8 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         copied_lines=t.is_copied * stage_lines,
         overhang_lines=overhang * lines + past_k * stage_lines,
         requests=left.requests / t.across + right.requests / t.down,
-        first_requests=left.requests / t.across / across + right.requests / t.down / panels,
+        misses=left.requests / t.across / (1 + across * t.across / _FOLLOWERS)
+        + right.requests / pairs / (1 + panels * t.down / _FOLLOWERS),
         straddlers=left.requests / t.across * left.straddles + right.requests / t.down * right.straddles,
         stages=t.stages,
         results=results * halves,

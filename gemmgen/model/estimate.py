@@ -1,8 +1,8 @@
 """Counts and weights to a time.
 
 A K block takes as long as the slowest of the arithmetic, shared memory, the loads and the latency that the
-ring must cover. A launch takes as long as the slower of its waves and the memory. If it would draw more than
-the power limit, the clock falls, and the waves take longer.
+ring must cover. The last wave, and those before it, take as long as the slower of their blocks and their
+memory. If a launch would draw more than the power limit, the clock falls, and the blocks take longer.
 """
 
 from typing import NamedTuple
@@ -35,70 +35,81 @@ def _slowest(*times: Numbers) -> Numbers:
     return np.sqrt(np.sqrt(np.sqrt(sum(np.square(np.square(np.square(time))) for time in times))))
 
 
-def estimate(c: Counts, w: Weights) -> Estimate:
-    kind = c.kind.astype(int)
+def _by_kind(c: Counts, *values: float) -> Numbers:
+    return np.array(values).take(c.kind.astype(int))
 
-    def by_kind(*values: float) -> Numbers:
-        return np.array(values).take(kind)
 
-    # One K block.
-    pace = by_kind(*[w.wgmma] * 4, w.mma_sync, w.mma_sync_fp64, w.simt)
-    pace = pace + c.edge * by_kind(0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
-    overhead = by_kind(0, 0, 0, 0, *[w.synchronous_block] * 3) + w.copied_line * c.copied_lines
-    overhead += w.promotion * c.short_sums + w.scale * c.scales
+def _arithmetic(c: Counts, w: Weights) -> Numbers:
+    """Of one K block."""
+    pace = _by_kind(c, *[w.wgmma] * 4, w.mma_sync, w.mma_sync_fp64, w.simt)
+    pace = pace + c.edge * _by_kind(c, 0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
+    overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) + w.promotion * c.short_sums
+    overhead += w.scale * c.scales
     overhead += c.is_lone * np.where(c.short_sums > 0, w.promotion_wait, w.lone_block * (1 - c.is_pingpong))
-    arithmetic = c.arithmetic * pace + overhead
-    shared_memory = w.mma_read * c.read_lines
-    is_crowded = c.occupancy > 0.5
-    requests = c.requests + w.straddle * c.straddlers
-    loads = _slowest(
-        w.intake * c.stage_lines + w.overhang * c.overhang_lines,
-        requests * (w.request + w.crowded_request * is_crowded)
-        + c.first_requests * (w.miss + w.crowded_miss * is_crowded),
+    return c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
+
+
+def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tuple[Numbers, Numbers]:
+    """The time of one K block's flow of lines, and its share of their latency."""
+    flow = _slowest(
+        (w.intake + w.multicast_intake * c.is_multicast) * c.stage_lines + w.overhang * c.overhang_lines,
+        requests * (w.request + w.crowded_request * is_crowded),
+        c.misses * (w.miss + w.crowded_miss * is_crowded + w.balanced_miss * c.is_balanced * (c.waves > 1)),
         requests * c.busy * w.l2,
     )
-    latency = np.maximum(
-        w.latency / np.maximum(c.stages - 1, 1), np.where(c.scales > 0, w.scale_latency, w.handover)
-    )
-    block = _slowest(arithmetic, shared_memory, loads, latency) + latency * (c.stages == 1)
+    latency = (w.latency + w.multicast_latency * c.is_multicast) / np.maximum(c.stages - 1, 1)
+    return flow, np.maximum(latency, np.where(c.scales > 0, w.scale_latency, w.handover))
 
-    # One tile's epilogue. In ping-pong half as many warps do the work, behind the other half's main loop.
+
+def _epilogues(c: Counts, w: Weights, main: Numbers) -> tuple[Numbers, Numbers]:
+    """What shows between two tiles, and after the last.
+
+    In ping-pong half as many warps do the work, behind the other half's main loop.
+    """
     store = w.store * c.stored_lines + w.copy * c.copied_results + w.narrow_piece * c.narrow_pieces
+    store = store + w.balanced_store * c.is_balanced * c.results
     compute = w.result * c.results + w.operation * c.operations
-    main = c.blocks * block / c.waves
     hidden = np.where(c.is_pingpong, main / 2 + w.tile + compute + store, store)
-    between = (
-        _slowest(main, hidden)
-        - main
-        + (1 - c.is_pingpong) * (w.tile + compute + w.shown_store * store + w.prompt_store * c.prompt_results)
-    )
-    last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1) + w.last_result * c.results
-    sums = (
-        c.cluster_sums * (w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results)
-        + w.skew * c.skewed * requests
-    )
-    sums += c.workspace_sums * (
-        w.workspace_sum + w.workspace_part * c.parts + w.workspace_sum_result * c.results * (c.parts + 1)
-    )
+    shown = w.tile + compute + w.shown_store * store + w.prompt_store * c.prompt_results
+    last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1)
+    last += (w.last_result + w.lone_result * c.is_lone * (1 - c.is_pingpong)) * c.results
+    return _slowest(main, hidden) - main + (1 - c.is_pingpong) * shown, last
+
+
+def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
+    in_cluster = w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results
+    in_workspace = w.workspace_sum + w.workspace_part * c.parts
+    in_workspace += w.workspace_sum_result * c.results * (c.parts + 1)
+    return c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
+
+
+def estimate(c: Counts, w: Weights) -> Estimate:
+    is_crowded, requests = c.occupancy > 0.5, c.requests + w.straddle * c.straddlers
+    arithmetic, shared_memory = _arithmetic(c, w), w.mma_read * c.read_lines
+    loads, latency = _loads(c, w, requests, is_crowded)
+    block = _slowest(arithmetic, shared_memory, loads, latency) + latency * (c.stages == 1)
+    main = c.blocks * block / c.waves
+    between, last = _epilogues(c, w, main)
+    sums = _sums(c, w, requests)
 
     memory = w.memory_read * c.read + w.shared_read * c.shared_read + w.read_run * c.read_runs
     memory += w.memory_write * c.write + w.write_run * c.write_runs
-    memory *= 1 + w.memory_stream * (1 - c.fill)
+    memory *= 1 + w.memory_stream * (1 - c.fill) + w.uneven_stream * is_crowded * (1 / c.occupancy - 1)
+    memory += c.reload
     repacking = w.repack * c.repack + w.repack_launch * c.repack_launches
-    launch = w.launch + w.first_stage * c.stage_lines + w.cluster_launch * c.is_clustered
-    launch = launch + w.crowded_launch * is_crowded + w.stage_setup * c.stages
+    launch = w.launch + w.stage_setup * c.stages + w.cluster_launch * c.is_clustered
+    launch = launch + w.first_stage * c.stage_lines + w.crowded_launch * is_crowded
 
-    energy = c.arithmetic * by_kind(*(getattr(w, f"{name}_energy") for name in KINDS))
+    energy = c.arithmetic * _by_kind(c, *(getattr(w, f"{name}_energy") for name in KINDS))
     energy += w.mma_read_energy * c.read_lines + w.intake_energy * c.stage_lines + w.request_energy * requests
     energy = c.mean_blocks * energy + w.memory_energy * (c.read + c.reload + c.write)
-    waves, memory, ends = c.waves * main + (c.waves - 1) * between, memory + c.reload, launch + last + sums
-    unthrottled = _slowest(waves, memory) + ends
+    earlier, ends = (c.waves - 1) * (main + between), launch + last + sums
+    unthrottled = _slowest(earlier + main, memory) + ends
     slowdown = _slowest(np.ones_like(energy), energy / unthrottled) ** w.throttling
+    waves = _slowest(earlier * slowdown, memory * (1 - c.last_share))
+    waves += _slowest(main * slowdown, memory * c.last_share)
     return Estimate(
-        total=repacking
-        + _slowest((waves - main) * slowdown, memory * (1 - c.last_share))
-        + _slowest(main * slowdown, memory * c.last_share)
-        + ends,
+        total=repacking + waves + ends,
         arithmetic=c.blocks * arithmetic,
         shared_memory=c.blocks * shared_memory,
         loads=c.blocks * loads,

@@ -64,7 +64,8 @@ def lay_grid(table: Table, job: Job, m: Numbers) -> Grid:
     tiles = panels * _cuts(job, columns, t.columns * t.across, t.is_swapped)
     k_blocks = ceil_div(job.k, t.depth)
     turns = tiles * np.where(t.sums_in_cluster, 1, t.slices)
-    waves = ceil_div(turns, room)
+    # Groups may well have more tiles than on average, and so a further wave.
+    waves = ceil_div(turns * (1 + np.sqrt(batch / 12) / panels) if job.schedule.grouped else turns, room)
     blocks = waves * ceil_div(k_blocks, t.slices)
 
     # `balanced` cuts more and narrower tiles.

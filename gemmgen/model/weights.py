@@ -31,13 +31,16 @@ class Weights(NamedTuple):
     synchronous_block: float = 40  # of mma_sync or simt
     copied_line: float = 0.6  # for each line that is loaded without TMA
     intake: float = 1  # for each line that reaches an SM
+    multicast_intake: float = 0.1  # further, in a cluster that shares lines
     overhang: float = 2  # further, for each that lies past the matrix
     handover: float = 100  # of a stage, through both its barriers
     latency: float = 900  # of a load, which the ring's other stages must cover
+    multicast_latency: float = 150  # further, while a stage waits for a peer's consumers too
     request: float = 0.5  # for each line that an SM asks L2 for
     crowded_request: float = 0.2  # further, if the SM that shares its port works too
-    miss: float = 0.7  # further, for one that comes from DRAM
-    crowded_miss: float = 0.7
+    miss: float = 1.2  # for each that waits for DRAM
+    crowded_miss: float = 1.2
+    balanced_miss: float = 0.6  # further, where tiles of unlike widths drift apart
     l2: float = 0.01  # for each that any SM asks for
     straddle: float = 1  # further requests for a line that crosses a cache line
 
@@ -62,6 +65,7 @@ class Weights(NamedTuple):
     read_run: float = 20  # in bytes, for each run of adjacent ones
     write_run: float = 100
     memory_stream: float = 0.15  # further, as fewer of the SMs ask
+    uneven_stream: float = 0.2  # further, as fewer of the ports serve two SMs
     repack: float = 1.15
     repack_launch: float = 1500
 
@@ -72,9 +76,11 @@ class Weights(NamedTuple):
     store: float = 0.7  # for each line of output that goes in chunks
     copy: float = 0.12  # for each result that is copied alone
     narrow_piece: float = 250  # for each 64 rows of a tile whose width is no whole number of lines
+    balanced_store: float = 0.015  # for each result of a tile whose width varies
     shown_store: float = 0.5  # the share of a deferred store that still shows
     prompt_store: float = 0.04  # for each result of a tile that CuTe stores before the next one starts
     last_result: float = 0.05  # for each result of a block's last tile
+    lone_result: float = 0.03  # further, if one warpgroup has them all
     last_pingpong: float = 1.2  # its last epilogue has half the warps, and nothing to hide behind
 
     # Sums over K slices.
