@@ -122,7 +122,7 @@ def train(name, trainer, batches, expected=None):
 
 def parse_options(arguments):
     parser = comparison.make_parser(__doc__)
-    parser.add_argument("--batch", type=comparison.positive, default=8, help="sequences in a step")
+    parser.add_argument("--batch", type=comparison.positive, default=16, help="sequences in a step")
     parser.add_argument("--length", type=comparison.positive, default=1024, help="tokens in a sequence")
     parser.add_argument("--steps", type=comparison.positive, default=50, help="over which losses must agree")
     parser.add_argument("--autocast", action="store_true", help="keep fp32 parameters, and autocast to bf16")

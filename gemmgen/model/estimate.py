@@ -44,8 +44,7 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
     pace = _by_kind(c, *[w.wgmma] * 4, w.mma_sync, w.mma_sync_fp64, w.simt)
     pace = pace + c.edge * _by_kind(c, 0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
     overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) + w.promotion * c.short_sums
-    overhead += w.scale * c.scales
-    overhead += c.is_lone * np.where(c.short_sums > 0, w.promotion_wait, w.lone_block * (1 - c.is_pingpong))
+    overhead += w.scale * c.scales + w.promotion_wait * c.is_lone * (c.short_sums > 0)
     return c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
 
 
@@ -95,9 +94,9 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     memory = w.memory_read * c.read + w.shared_read * c.shared_read + w.read_run * c.read_runs
     memory += w.memory_write * c.write + w.write_run * c.write_runs
     memory *= 1 + w.memory_stream * (1 - c.fill) + w.uneven_stream * is_crowded * (1 / c.occupancy - 1)
-    memory += c.reload
+    memory += c.reload + w.shown_blocks * c.blocks * block
     repacking = w.repack * c.repack + w.repack_launch * c.repack_launches
-    launch = w.launch + w.stage_setup * c.stages + w.cluster_launch * c.is_clustered
+    launch = w.launch + w.cluster_launch * c.is_clustered
     launch = launch + w.first_stage * c.stage_lines + w.crowded_launch * is_crowded
 
     energy = c.arithmetic * _by_kind(c, *(getattr(w, f"{name}_energy") for name in KINDS))

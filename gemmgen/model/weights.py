@@ -10,7 +10,6 @@ class Weights(NamedTuple):
     launch: float = 1200
     crowded_launch: float = 400  # further, if it cannot start on the SMs that the last one left idle
     cluster_launch: float = 300
-    stage_setup: float = 10  # for each stage's barriers
     first_stage: float = 1  # for each line of a stage, before the first MMA can start
 
     # Arithmetic: a factor on its time at the datasheet rate.
@@ -23,7 +22,6 @@ class Weights(NamedTuple):
 
     # A K block.
     mma_read: float = 0.4  # for each line that the MMAs read from shared memory
-    lone_block: float = 40  # that one warpgroup multiplies, with no other to fill its gaps
     scale: float = 10  # for each block scale that a thread is handed
     scale_latency: float = 400  # of their load, which is only one block ahead
     promotion: float = 20  # for each short sum
@@ -66,6 +64,7 @@ class Weights(NamedTuple):
     write_run: float = 100
     memory_stream: float = 0.15  # further, as fewer of the SMs ask
     uneven_stream: float = 0.2  # further, as fewer of the ports serve two SMs
+    shown_blocks: float = 0.25  # the share of the K blocks' time that a stream cannot hide
     repack: float = 1.15
     repack_launch: float = 1500
 

@@ -165,6 +165,7 @@ _ENABLING = (
     "warps",
     "chip",
     "max_sms",
+    "cluster",
     "lanes",
     "thread_tile",
     "warp_tile",
