@@ -52,15 +52,18 @@ def search_entries(gpu: Gpu) -> list[runner.Entry]:
 
 
 def time_completion() -> None:
-    """Of problems whose weights are all new, which costs the most."""
-    seconds = []
-    for case in read_suite("models"):
-        schedule = read_schedule({"dtype": "bf16", "shape": case.shape}, case.fields)
-        start = time.perf_counter()
-        complete(schedule, batch=case.batch)
-        seconds.append(time.perf_counter() - start)
-    median, longest = statistics.median(seconds) * 1e3, max(seconds) * 1e3
-    print(f"completion: {median:.1f} ms at the median, {longest:.1f} ms at most")
+    """A process asks the rules about each outline once, which its first weights pay for."""
+    for label, more_m, more_n in (("a first weight", 0, 0), ("a later weight", 0, 64), ("a new M", 100, 0)):
+        seconds = []
+        for case in read_suite("models"):
+            assert case.shape
+            m, n, k = case.shape
+            schedule = read_schedule({"dtype": "bf16", "shape": (m + more_m, n + more_n, k)}, case.fields)
+            start = time.perf_counter()
+            complete(schedule, batch=case.batch)
+            seconds.append(time.perf_counter() - start)
+        median, longest = statistics.median(seconds) * 1e3, max(seconds) * 1e3
+        print(f"completion for {label}: {median:.1f} ms at the median, {longest:.1f} ms at most")
 
 
 def measure() -> str:

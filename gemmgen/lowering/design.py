@@ -53,7 +53,7 @@ class Design:
         assert self.dtype.out
         return self.dtype.out
 
-    @property
+    @cached_property
     def output_types(self) -> dict[str, str]:
         """Of out, and then of the further outputs."""
         types = dict(self.dtype.arrays)
@@ -93,7 +93,7 @@ class Design:
         """Whether a launch overlaps the previous one, and so waits on SMs beyond its own."""
         return "tma" in self.target.features and self.max_sms is None
 
-    @property
+    @cached_property
     def matrix_types(self) -> dict[str, str]:
         """The type of each per-element operand that arrives by TMA."""
         types, operands = dict(self.dtype.arrays), self.epilogue.operands if self.stores_by_tma else ()

@@ -99,8 +99,15 @@ def _aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def _arrange(design: Design, tiling: Tiling, pieces: Pieces, out_buffers: int, in_buffers: int) -> Memory:
-    left, right = _operand_tile(design, tiling, 0), _operand_tile(design, tiling, 1)
+def _arrange(
+    design: Design,
+    tiling: Tiling,
+    pieces: Pieces,
+    left: OperandTile,
+    right: OperandTile,
+    out_buffers: int,
+    in_buffers: int,
+) -> Memory:
     warps = tiling.consumer_warps
     rings = (0, _aligned(design.stages * left.bytes))
     end = rings[1] + _aligned(design.stages * right.bytes)
@@ -141,9 +148,10 @@ def lay_out(design: Design, tiling: Tiling, pieces: Pieces) -> Memory:
     # A missing input buffer exposes a whole load, so those come first.
     wishes = [(1, count) for count in range(min(2, most_in), most_in + 1)]
     wishes += [(count, most_in) for count in range(2, most_out + 1)]
-    memory = _arrange(design, tiling, pieces, 1, min(1, most_in))
+    tiles = _operand_tile(design, tiling, 0), _operand_tile(design, tiling, 1)
+    memory = _arrange(design, tiling, pieces, *tiles, 1, min(1, most_in))
     for out_buffers, in_buffers in wishes:
-        larger = _arrange(design, tiling, pieces, out_buffers, in_buffers)
+        larger = _arrange(design, tiling, pieces, *tiles, out_buffers, in_buffers)
         if larger.total > design.target.shared_bytes:
             break
         memory = larger

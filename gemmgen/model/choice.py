@@ -24,6 +24,10 @@ _SHARES = np.array([1.0] * len(_OTHER_MS) + [5.0] * (len(_ROUND_MS) + 1))  # cal
 _RUN = 32
 _LEAST_GAIN = 0.02  # in summed regret, for which a further kernel is worth compiling
 
+# Until glibc has freed a block this large, it returns each menu's 2 MB of arrays to the system, and the next
+# menu spends half its time on page faults.
+np.empty(4 << 20, np.uint8)
+
 
 @lru_cache(maxsize=256)
 def _table(schedule: Schedule) -> Table:
