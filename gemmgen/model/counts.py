@@ -149,7 +149,7 @@ def _stream(
 
 
 def _scales(t: Table) -> Numbers:
-    """A thread's for one K block. A warp whose columns straddle blocks of B needs one for each common part."""
+    """A thread's for one K block. A warp whose columns straddle blocks of B needs one for each part."""
     columns = t.columns / t.cuts
     along = np.where(t.is_swapped, columns / 4, columns / np.gcd(columns.astype(np.int64), SCALE_BLOCK))
     return along * ceil_div(t.depth, SCALE_BLOCK)

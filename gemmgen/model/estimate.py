@@ -45,7 +45,7 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
     pace = pace + c.edge * _by_kind(c, 0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
     overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) + w.promotion * c.short_sums
     overhead += w.scale * c.scales + w.promotion_wait * c.is_lone * (c.short_sums > 0)
-    return c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
+    return np.asarray(c.arithmetic * pace + overhead + w.copied_line * c.copied_lines)
 
 
 def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tuple[Numbers, Numbers]:

@@ -58,6 +58,11 @@ FAULTS = {
         *(r"(arrive_expecting\(full\(stage\),)[^;]*;", r"\1 Left::BYTES);"),
         f"{WRONG}|deadlock",
     ),
+    "whole boxes expected at an edge": (
+        *("multicast", "above_tile"),
+        *(r"if \(!is_cut\(\)\) return Tile::BYTES;", "return Tile::BYTES;"),
+        "deadlock",
+    ),
     "wrong operand swizzle": ("held_results", "at_tile", r"== 128 \? 1 :", "== 128 ? 2 :", WRONG),
     "wrong output swizzle": (
         "held_results",
