@@ -271,7 +271,10 @@ def _tensor_map(node: _Node, variables: Collection[str]) -> TensorMap:
         address=node["address"].expression(variables),
         sizes=tuple(size.expression(variables) for size in node["sizes"].items()),
         strides=tuple(stride.expression(variables) for stride in node["strides"].items(rank - 1, rank - 1)),
-        box=tuple(size.expression(variables) for size in node["box"].items(rank, rank)),
+        box=tuple(
+            size.integer(1, 256) if isinstance(size.value, int) else size.expression(variables)
+            for size in node["box"].items(rank, rank)
+        ),
         swizzle=node["swizzle"].choice((0, 32, 64, 128)),
         l2_promotion=node["l2_promotion"].choice((0, 64, 128, 256)),
     )

@@ -23,7 +23,7 @@ class Scales:
 
     @property
     def registers(self) -> int:
-        """Those on their way or just come, where they come from, and the products in use."""
+        """Those on their way or just come, where they come from, and products that ptxas keeps."""
         return 2 * (self.depths + 1) * self.loads + self.depths * self.strips * self.rows * self.columns
 
 

@@ -133,14 +133,14 @@ def _stream(
     is_k_major = along_k + arithmetic.needs_k_major > 0
     run = np.where(is_k_major, table.depth, extent) * stored
     line = np.gcd(run.astype(np.int64), LINE)
-    is_clipped = is_k_major * is_regular * (job.schedule.backend == "cuda")
+    is_clipped = is_k_major * is_regular * (1 - table.is_copied) * (job.schedule.backend == "cuda")
     box = np.where(is_k_major, extent, line / stored)
     fetched = np.where(is_clipped, np.minimum(size, extent), extent) * (table.depth * stored)
     elements = size * (job.k * batch)
     return _Stream(
         bytes=elements * stored,
         lines=fetched / LINE,
-        overhang=(ceil_div(size, box) * box - size) * (is_regular - is_clipped),
+        overhang=(ceil_div(size, box) * box - size) * (is_regular - is_clipped) * (1 - table.is_copied),
         run=run,
         requests=fetched / line,
         straddles=~(_is_multiple(stride, line) | is_repacked),  # a copy starts on cache lines

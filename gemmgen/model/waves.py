@@ -64,8 +64,10 @@ def lay_grid(table: Table, job: Job, m: Numbers) -> Grid:
     tiles = panels * _cuts(job, columns, t.columns * t.across, t.is_swapped)
     k_blocks = ceil_div(job.k, t.depth)
     turns = tiles * np.where(t.sums_in_cluster, 1, t.slices)
-    # Groups may well have more tiles than on average, and so a further wave.
-    waves = ceil_div(turns * (1 + np.sqrt(batch / 12) / panels) if job.schedule.grouped else turns, room)
+    excess: Numbers | int = 0
+    if job.schedule.grouped and job.batch > 1:  # which may well have more tiles than on average
+        excess = turns * np.sqrt(batch / 12) / np.where(t.is_swapped, batch * tiles / panels, panels)
+    waves = ceil_div(turns + excess, room)
     blocks = waves * ceil_div(k_blocks, t.slices)
 
     # `balanced` cuts more and narrower tiles.
