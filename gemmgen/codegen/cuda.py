@@ -58,6 +58,15 @@ def _widened(design: Design) -> list[str]:
     return sorted(types)
 
 
+def _looks_ahead(plan: Plan) -> bool:
+    """Whether a warpgroup awaits the next K block while it multiplies its last strip.
+
+    That gains up to 7% where strips are promoted in turn, and loses as much where they are not.
+    """
+    tiling, together = plan.structure.tiling, plan.structure.registers.short_sums
+    return 0 < together < tiling.strips and plan.design.stages > 2 and tiling.scheduler != "balanced"
+
+
 def render_source(plan: Plan) -> str:
     design, structure = plan.design, plan.structure
     parameters = [
@@ -79,7 +88,8 @@ def render_source(plan: Plan) -> str:
         features=design.target.features,
         arithmetic=design.arithmetic,
         tiling=structure.tiling,
-        least_producer=min(PRODUCER_BUDGETS),
+        loads_whole_tiles=structure.registers.producer != min(PRODUCER_BUDGETS),
+        looks_ahead=_looks_ahead(plan),
         pieces=structure.pieces,
         memory=structure.memory,
         registers=structure.registers,

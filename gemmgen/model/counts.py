@@ -182,9 +182,8 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
             strips * MMA_ROWS,
             instructions * (MMA_BYTES / LINE) * (MMA_ROWS * t.cuts + g.width),
         )
-        short_sums = (
-            strips * t.cuts * ceil_div(t.depth, arithmetic.promotion) if arithmetic.promotion else none
-        )
+        if arithmetic.promotion:  # a warpgroup with two strips hides one wait behind the second
+            short_sums = strips * t.cuts * ceil_div(t.depth, arithmetic.promotion) - (strips * t.cuts >= 4)
     kind = f"{schedule.mma}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
     products = rows * t.depth * len(arithmetic.products)
 

@@ -1,5 +1,11 @@
 {% set specialized = schedule.warp_specialization != "none" %}
 {% set fetches = vectors or matrices %}
+{% macro await_block() %}
+{% if scales %}
+acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
+{% endif %}
+feed.acquire(stage);
+{% endmacro %}
 DEVICE void consume(const Arguments& args, Place place) {
   Scheduler scheduler;
   Stage stage;
@@ -35,13 +41,17 @@ DEVICE void consume(const Arguments& args, Place place) {
 {% if tiling.teams > 1 %}
     turn.wait();
 {% endif %}
+{% if looks_ahead %}
+    if (work.blocks > 0) {
+      {{ await_block() | trim | indent(6) }}
+    }
+{% endif %}
 
 #pragma unroll 1
     for (int block = 0; block < work.blocks; ++block, stage.advance()) {
-{% if scales %}
-      acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
+{% if not looks_ahead %}
+      {{ await_block() | trim | indent(6) }}
 {% endif %}
-      feed.acquire(stage);
       acc.multiply(feed, stage, place, work, block);
 {% if registers.held_pieces %}
       epilogue.store_held();

@@ -38,6 +38,23 @@ STRUCTURES = {
     "splitting_repack": structure("bias", "128x128x32", "cooperative", "persistent", **typed("split")),
     "gated": structure("gated_outputs", "128x256x64", "cooperative", "persistent", cluster="2x1"),
     "block_scales": structure("bias", "128x128x128", "cooperative", "persistent", **typed("block_fp8")),
+    "looking_ahead": structure(
+        "bias", "128x256x128", "cooperative", "persistent", **typed("block_fp8"), cluster="2x1", grouped=True
+    ),
+    "looking_ahead_in_turn": structure(
+        "plain", "128x96x128", "pingpong", "stream_k", **typed("block_fp8"), stages=3
+    ),
+    "looking_ahead_unspecialized": structure(
+        "gated",
+        "80x256x128",
+        "none",
+        "split_k",
+        **typed("block_fp8"),
+        split_k=2,
+        swap_ab=True,
+        warps="1x8",
+        stages=3,
+    ),
     "groups": structure(
         "gated_biases", "128x128x64", "cooperative", "persistent", grouped=True, cluster="1x2"
     ),

@@ -156,7 +156,7 @@ DEVICE void produce(const Arguments& args) {
 {% endif %}
   ptx::wait_for_previous_kernel();
   // A tile at a time keeps up with the smallest K blocks, but takes more registers than the largest tiles leave.
-  while (loader.load<{{ (registers.producer != least_producer) | lower }}>(args)) {}
+  while (loader.load<{{ loads_whole_tiles | lower }}>(args)) {}
 {% if tiling.multicast %}
   loader.await_peers();
 {% endif %}

@@ -34,7 +34,7 @@ class Accumulator : public MmaSums {
   }
 
   template <int COLUMNS>
-  DEVICE void issue(Stage stage, Place place) {
+  DEVICE void issue(Stage stage, Place place{{ ", Feed& feed, bool has_next" if looks_ahead }}) {
     const Descriptor<Left> left(stage, place.group_row());
     const Descriptor<Right> right(stage, place.column());
 #pragma unroll
@@ -46,6 +46,16 @@ class Accumulator : public MmaSums {
       ptx::mma_commit();
 {% if scales %}
       if (first == 0) scales.spread();
+{% endif %}
+{% if looks_ahead %}
+      if (first + SUMS_IN_FLIGHT == SHORT_SUMS) {  // the next block's wait, while the tensor cores are busy
+{% if scales %}
+        scales.advance();
+{% endif %}
+        Stage next = stage;
+        next.advance();
+        if (has_next) feed.acquire(next);
+      }
 {% endif %}
       ptx::mma_wait<0>();
 #pragma unroll
@@ -110,7 +120,7 @@ class Accumulator : public MmaSums {
 
 {% endif %}
   DEVICE void multiply(Feed& feed, Stage stage, Place place, const Work& work, int block) {
-    issue<WARP_COLUMNS>(stage, place{{ ", work.width" if tiling.scheduler == "balanced" }});
+    issue<WARP_COLUMNS>(stage, place{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", feed, block + 1 < work.blocks" if looks_ahead }});
 {% if overlaps %}
     ptx::mma_wait<1>();
     if (block > 0) feed.release(previous);
