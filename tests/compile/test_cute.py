@@ -57,11 +57,19 @@ def test_completion_and_the_tuner_stay_within_the_backend(shape):
 
 
 @pytest.mark.parametrize("name", ["cute_bf16", "cute_pingpong", "cute_fp8_across_k"])
-def test_the_launches_are_cudas_but_for_their_symbols(name):
+def test_the_launches_are_cudas_but_for_their_symbols_and_edge_maps(name):
+    def parameters(launch):
+        """Where an edge map takes over, CUDA leaves the other one blank."""
+        return [
+            replace(each.value, when=1) if each.name in ("left_map", "right_map") else each
+            for each in launch.parameters
+            if not each.name.endswith("edge_map")
+        ]
+
     def launches(backend):
         schedule = complete(read_schedule(CUTE_SCHEDULES[name] | {"backend": backend}))
         (variant,) = describe(schedule, lower(schedule), ()).variants
-        return [replace(launch, symbol="") for launch in variant.launches]
+        return [replace(launch, symbol="", parameters=parameters(launch)) for launch in variant.launches]
 
     assert launches("cute") == launches("cuda")
 
