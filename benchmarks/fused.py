@@ -237,7 +237,7 @@ def run(
         rows: dict[int, Row] = {}
         for some in runner.run(worker, entries, gpu, replace(options, timed=False), HANG_SECONDS):
             rows |= some
-    versions = f"CUDA driver {gpu.driver}, NVRTC {machine.nvrtc}, PyTorch {torch.__version__}"
+    versions = f"{machine.libraries}, PyTorch {torch.__version__}"
     with contextlib.suppress(UnavailableError):
         versions += f", cuBLAS {cublas.version()}"  # in this process, so the one that PyTorch has loaded
     print(f"{gpu.name}, {gpu.sm_count} SMs; {versions}; seed {options.seed}")

@@ -133,14 +133,15 @@ def _stream(
     is_k_major = along_k + arithmetic.needs_k_major > 0
     run = np.where(is_k_major, table.depth, extent) * stored
     line = np.gcd(run.astype(np.int64), LINE)
-    is_clipped = is_k_major * is_regular * (1 - table.is_copied) * (job.schedule.backend == "cuda")
+    meets_edge = is_regular * (1 - table.is_copied)  # by TMA
+    is_clipped = meets_edge * is_k_major * (job.schedule.backend == "cuda")
     box = np.where(is_k_major, extent, line / stored)
     fetched = np.where(is_clipped, np.minimum(size, extent), extent) * (table.depth * stored)
     elements = size * (job.k * batch)
     return _Stream(
         bytes=elements * stored,
         lines=fetched / LINE,
-        overhang=(ceil_div(size, box) * box - size) * (is_regular - is_clipped) * (1 - table.is_copied),
+        overhang=(ceil_div(size, box) * box - size) * (meets_edge - is_clipped),
         run=run,
         requests=fetched / line,
         straddles=~(_is_multiple(stride, line) | is_repacked),  # a copy starts on cache lines
@@ -169,12 +170,9 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     busy = np.minimum(g.turns, g.room) * g.cluster
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
-    stage_lines, rows, read_lines, short_sums = (
-        left.lines + right.lines,
-        t.rows,
-        t.read_elements * lines,
-        none,
-    )
+    stage_lines = left.lines + right.lines
+    left_requests, right_requests = left.requests / t.across, right.requests / t.down  # of one block
+    rows, read_lines, short_sums = t.rows, t.read_elements * lines, none
     if schedule.mma == "wgmma":
         strips = ceil_div(t.rows, MMA_ROWS)
         instructions = strips * t.depth / arithmetic.depth * len(arithmetic.products)
@@ -191,7 +189,8 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     panels, across = g.panels / g.batch, g.tiles / g.panels
     overhang = left.overhang / (np.minimum(panels, g.waves) * t.across)
     overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
-    past_k = 1 - job.k / (ceil_div(job.k, t.depth) * t.depth)
+    k_blocks = ceil_div(job.k, t.depth)
+    past_k = 1 - job.k / (k_blocks * t.depth)
 
     # Without a cluster, the two SMs on one port take tiles one above the other, and their requests merge.
     pairs = t.down + (g.cluster == 1) * (panels > 1)
@@ -214,7 +213,7 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
     return Counts(
         waves=g.waves,
         blocks=g.blocks,
-        mean_blocks=g.tiles * t.down * t.across * ceil_div(job.k, t.depth) / job.chip.sm_count,
+        mean_blocks=g.tiles * t.down * t.across * k_blocks / job.chip.sm_count,
         busy=busy,
         occupancy=busy / sms,
         fill=g.turns * g.cluster / (g.waves * sms),
@@ -233,10 +232,10 @@ def count(table: Table, job: Job, m: Numbers) -> Counts:
         stage_lines=stage_lines,
         copied_lines=t.is_copied * stage_lines,
         overhang_lines=overhang * lines + past_k * stage_lines,
-        requests=left.requests / t.across + right.requests / t.down,
-        misses=left.requests / t.across / (1 + across * t.across / _FOLLOWERS)
+        requests=left_requests + right_requests,
+        misses=left_requests / (1 + across * t.across / _FOLLOWERS)
         + right.requests / pairs / (1 + panels * t.down / _FOLLOWERS),
-        straddlers=left.requests / t.across * left.straddles + right.requests / t.down * right.straddles,
+        straddlers=left_requests * left.straddles + right_requests * right.straddles,
         stages=t.stages,
         results=results * halves,
         operations=results * sum(operation_count(output.root) for output in epilogue.outputs),

@@ -104,9 +104,8 @@ def explain(completed: Schedule, plan: Plan, batch: int, chip: Chip | None) -> d
     products = 1 if design.grouped else batch
     flops = 2 * products * m * n * k
     peak = design.target.flops[arithmetic.unit] * job.chip.sm_count / design.target.sm_count
-    least_bytes = (products * m + float(np.ravel(modelled.batch)[0]) * n) * k * DTYPES[
-        design.dtype.a
-    ].size + written
+    elements = (products * m + float(np.ravel(modelled.batch)[0]) * n) * k
+    least_bytes = elements * DTYPES[design.dtype.a].size + written
     bound, sentence = _sentence(times, grid)
     return {
         "predicted_us": times["total"] / 1e3,
