@@ -23,30 +23,15 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from gemmgen.torch.launch import launch_again, launch_matrices, remember
-from gemmgen.torch.product import aligned, needs_gradients, product
-from gemmgen.torch.support import (
-    REAL,
-    accept,
-    fits,
-    has_its_values,
-    is_exporting,
-    is_transformed,
-    keep_dynamo_out,
-    objection,
-)
+from gemmgen.torch import warm
+from gemmgen.torch.product import aligned
+from gemmgen.torch.support import REAL, fits, has_its_values, keep_dynamo_out, objection
 
 # PyTorch keeps this key for out-of-tree random number generators, and has no `mm` or `addmm` under it.
 _KEY_NAME = "CustomRNGKeyId"
 _KEY = torch._C._parse_dispatch_key(_KEY_NAME)
 _switch_key = functools.partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)
-
-# Every call of a layer asks these.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_has_autocast = torch._C._is_any_autocast_enabled
-_grad_enabled = torch.is_grad_enabled
-_is_profiling = torch._C._autograd._profiler_enabled
 _saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 _PRODUCTS = (torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
@@ -110,18 +95,16 @@ def _multiply(bias: Tensor | None, a: Tensor, b: Tensor, factors: dict[str, Any]
         and fits(a, b, bias, 0)
     ):
         return _give_back(torch.mm, a, b) if bias is None else _give_back(torch.addmm, bias, a, b, **factors)
-    result = launch_matrices(a, b, bias)
-    remember("kernel", a, b, bias, b, result)
-    return result
+    return warm.launch_first(warm.AS_GIVEN, a, b, bias)
 
 
 def _mm(a: Tensor, b: Tensor) -> Tensor:
-    result = launch_again("kernel", a, b, None)
+    result = warm.launch_again(warm.AS_GIVEN, a, b, None)
     return _multiply(None, a, b, {}) if result is None else result
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    result = None if factors else launch_again("kernel", a, b, bias)
+    result = None if factors else warm.launch_again(warm.AS_GIVEN, a, b, bias)
     return _multiply(bias, a, b, factors) if result is None else result
 
 
@@ -178,7 +161,7 @@ def _follow_backward(last: Any) -> None:
         node = edges[0][0]
 
 
-def _run_intercepted(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _evaluate(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _switch(True)
     try:
         hooks = _saved_tensors_hooks(False)
@@ -202,51 +185,31 @@ def _as_one_matrix(x: Tensor) -> Tensor:
     return x if x.is_contiguous() or x.ndim == 2 else x.contiguous()
 
 
-def _run_under_modes(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def run_under_modes(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     with torch._C.DisableTorchFunction():  # A function mode would see every attribute that is read.
         if (is_taken := _takes(x, weight)) and not _dispatch_modes():
             x = _as_one_matrix(x)
     if not is_taken:
         return formula(x, weight, bias)
-    result = _run_intercepted(formula, x, weight, bias)
+    result = _evaluate(formula, x, weight, bias)
     with torch._C.DisableTorchFunction():
         _follow_backward(result.grad_fn)
     return result
 
 
-def _run_traced(formula: Formula, k_axis: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Inductor never calls the dispatcher's `mm`, so a compiled graph needs an op of gemmgen's own."""
-    operands = None if is_exporting() else accept(x, weight, bias, k_axis)
-    return formula(x, weight, bias) if operands is None else product(*operands)
-
-
-def _run_directly(formula: Formula, k_axis: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if (operands := accept(x, weight, bias, k_axis)) is None:
-        return formula(x, weight, bias)
-    result = product(*operands)
-    remember(k_axis, x, weight, bias, operands[1], result)
-    return result
-
-
-# Once Dynamo has given up on `intercept`, it would start again in these.
-keep_dynamo_out(launch_again, _run_directly)
-
-
-def intercept(formula: Formula, k_axis: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def run_intercepted(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Evaluate a layer's formula so that gemmgen runs its product, and later those of its gradients."""
-    if is_compiling():
-        return _run_traced(formula, k_axis, x, weight, bias)
-    is_real = type(x) in REAL and type(weight) in REAL and (bias is None or type(bias) in REAL)
-    if not is_real or is_transformed():
-        return formula(x, weight, bias)
-    if _dispatch_modes() or _has_function_mode():
-        return _run_under_modes(formula, x, weight, bias)
-    if not ((_grad_enabled() and needs_gradients(x, weight, bias)) or _is_profiling() or _has_autocast()):
-        # Nothing would notice a product that skips the dispatcher. A warm one also makes no views.
-        result = launch_again(k_axis, x, weight, bias)
-        return _run_directly(formula, k_axis, x, weight, bias) if result is None else result
     if not _takes(x, weight):
         return formula(x, weight, bias)
-    result = _run_intercepted(formula, _as_one_matrix(x), weight, bias)
+    result = _evaluate(formula, _as_one_matrix(x), weight, bias)
     _follow_backward(result.grad_fn)
     return result
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """Call PyTorch's `mm`, and run it on gemmgen's kernel."""
+    _switch(True)
+    try:
+        return torch.mm(a, b)
+    finally:
+        _switch(False)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gemmgen.api.selection import Selector
 from gemmgen.language.reader import read_schedule
-from gemmgen.runtime import dispatch, shortcuts
+from gemmgen.runtime import dispatch
 from gemmgen.torch.activations import ACTIVATIONS
-from gemmgen.torch.support import allows_tf32, uses_tf32
+from gemmgen.torch.support import uses_tf32
 
 
 class _QuietSelector(Selector):
@@ -52,23 +52,9 @@ def launch_matrices(
     return dispatch.run(selector, x, b, None, {} if bias is None else {"bias": bias}, None, None)
 
 
-def launch_again(caller: object, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Repeat a product that was remembered for this caller and for tensors like these, if there is one."""
-    owner = caller, x.dtype is torch.float32 and allows_tf32()
-    return shortcuts.take(owner, (x, weight) if bias is None else (x, weight, bias))
-
-
-def remember(
-    caller: object, x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor, result: Tensor
-) -> None:
-    """Note that `launch(x, b, bias, None)` has just given this result. `b` is the weight or its transpose."""
-    if x.ndim == 2 or x.is_contiguous():  # any other was copied
-        # Another thread may flip the switch, and a tf32 kernel must never be noted for full precision.
-        is_allowed = x.dtype is torch.float32 and allows_tf32()
-        selector = _selector(x.dtype, is_allowed and uses_tf32(x.device), None, bias is not None, False)
-        others = {} if bias is None else {"bias": bias}
-        arrays, tensors = {"a": as_matrix(x), "b": b, **others}, (x, weight, *others.values())
-        dispatch.teach((caller, is_allowed), tensors, selector, arrays, result)
+def plain_selector(x: Tensor, is_tf32_allowed: bool, biased: bool) -> Selector:
+    """Return what `launch_matrices` chooses its kernel with, if there is no activation."""
+    return _selector(x.dtype, is_tf32_allowed and uses_tf32(x.device), None, biased, False)
 
 
 @functools.cache
@@ -83,13 +69,13 @@ def launch_into(epilogue: str, a: Tensor, b: Tensor, out: Tensor | None = None, 
     dispatch.run(selector, a, b, out, operands, None, None)
 
 
-def _with_axes_of(x: Tensor, result: Tensor) -> Tensor:
+def with_axes_of(x: Tensor, result: Tensor) -> Tensor:
     # Autograd would forbid writing in place to a view that was made inside a Function.
     return result if x.dim() == 2 else result.resize_(*x.shape[:-1], result.shape[1])
 
 
 def launch(x: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    return _with_axes_of(x, launch_matrices(as_matrix(x), b, bias, activation))
+    return with_axes_of(x, launch_matrices(as_matrix(x), b, bias, activation))
 
 
 def launch_with_pre(x: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
@@ -98,7 +84,7 @@ def launch_with_pre(x: Tensor, b: Tensor, bias: Tensor | None, activation: str) 
         pre = launch(x, b, bias, None)
         return ACTIVATIONS[activation].forward(pre), pre
     results = launch_matrices(as_matrix(x), b, bias, activation, True)
-    return _with_axes_of(x, results.out), _with_axes_of(x, results.pre)
+    return with_axes_of(x, results.out), with_axes_of(x, results.pre)
 
 
 def launch_gradients(rows: Tensor, x: Tensor, b: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:

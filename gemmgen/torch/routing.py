@@ -15,7 +15,7 @@ import torch.nn.functional as F  # TorchScript looks up this name of `Linear.for
 from torch import Tensor, nn
 
 from gemmgen.errors import UsageError
-from gemmgen.torch.interception import intercept
+from gemmgen.torch.layer_calls import run_layer
 from gemmgen.torch.loss_models import is_model, run_model
 
 CONV1D_HOME = "transformers.pytorch_utils"
@@ -82,8 +82,8 @@ def _route_class(base: Any) -> type[_RouteBase]:
                 return kind.forward(layer, *arguments, **keywords)
             if kind is base and "weight" in parameters and "bias" in parameters:
                 # This is ten times as fast as `Module.__getattr__`.
-                return intercept(formula, k_axis, x, parameters["weight"], parameters["bias"])
-            return intercept(formula, k_axis, x, layer.weight, layer.bias)
+                return run_layer(formula, k_axis, x, parameters["weight"], parameters["bias"])
+            return run_layer(formula, k_axis, x, layer.weight, layer.bias)
 
     return Route
 

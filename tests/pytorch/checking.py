@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gemmgen.runtime import dispatch
-from gemmgen.torch import interception
+from gemmgen.torch import warm
 
 M, N, K = 24, 48, 32
 
@@ -74,7 +74,7 @@ def expect_products(count, keep=True):
 
     Inductor's CUDA graphs refuse a tensor that outlives their call, so there pass `keep=False`.
     """
-    calls, run, launch_again = [], dispatch.run, interception.launch_again
+    calls, run, launch_again = [], dispatch.run, warm.launch_again
 
     def record(source, a, b, *rest):
         calls.append((a, b) if keep else None)
@@ -89,7 +89,7 @@ def expect_products(count, keep=True):
 
     with (
         mock.patch.object(dispatch, "run", record),
-        mock.patch.object(interception, "launch_again", record_again),
+        mock.patch.object(warm, "launch_again", record_again),
     ):
         yield calls
     assert len(calls) == count, f"gemmgen ran {len(calls)} products, not {count}"

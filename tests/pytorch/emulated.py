@@ -11,7 +11,7 @@ from gemmgen.dtypes import DTYPES
 from gemmgen.runtime import dispatch, driver
 from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.views import View, dtype_name
-from gemmgen.torch import interception, support
+from gemmgen.torch import support, warm
 from tests.emulated.device import emulate
 
 
@@ -70,7 +70,7 @@ class _Memory:
     def _plain_copy(self, tensor):
         """Any other tensor stays as it is, for the shortcuts to turn down."""
         is_plain = tensor is not None and support.is_plain(tensor) and support.has_its_values(tensor)
-        return self.copy_of(tensor) if is_plain and tensor.is_floating_point() else tensor
+        return self.copy_of(tensor) if is_plain and tensor.is_cpu and tensor.is_floating_point() else tensor
 
     def launch_again(self, launch_again, caller, *tensors):
         try:
@@ -79,10 +79,9 @@ class _Memory:
         finally:
             self.free()
 
-    def remember(self, remember, caller, x, weight, bias, b, result):
+    def remember(self, remember, layout, first, second, bias, result):
         try:
-            copies = [self._plain_copy(tensor) for tensor in (x, weight, bias)]
-            remember(caller, *copies, copies[1] if b is weight else copies[1].t(), result)
+            remember(layout, *map(self._plain_copy, (first, second, bias)), result)
         finally:
             self.free()
 
@@ -103,7 +102,5 @@ def emulate_torch():
         patch.setattr(library, "current_stream", lambda device: 0)
         patch.setattr(dispatch, "run", functools.partial(memory.run, dispatch.run))
         for name in ("launch_again", "remember"):
-            patch.setattr(
-                interception, name, functools.partial(getattr(memory, name), getattr(interception, name))
-            )
+            patch.setattr(warm, name, functools.partial(getattr(memory, name), getattr(warm, name)))
         yield

@@ -58,7 +58,7 @@ def test_examples_notice_a_wrong_product(device, command, monkeypatch, capsys):
     def spoiled(source, a, *rest):
         return run(source, 1.1 * a, *rest)
 
-    monkeypatch.setattr("gemmgen.torch.interception.launch_again", lambda *_: None)
+    monkeypatch.setattr("gemmgen.torch.warm.launch_again", lambda *_: None)
     monkeypatch.setattr(dispatch, "run", spoiled)
     assert run_example(name, device, *more) == 1
     assert "WRONG" in capsys.readouterr().out

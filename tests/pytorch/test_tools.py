@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmgen
-from gemmgen.torch import interception, layers, patch, unpatch
+from gemmgen.torch import layers, patch, unpatch, warm
 from tests.pytorch.checking import K, M, N, assert_close, expect_products, mlp, operands, run, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("error:.*gemmgen")
@@ -132,9 +132,47 @@ def test_the_profiler_sees_pytorchs_ops(models, x):
     assert flops == [2 * M * N * K] * 8
 
 
-def test_the_autograd_graph_is_the_same(models, x):
-    with expect_products(2):
+def test_the_autograd_graph_is_the_same_under_a_mode(models, x):
+    with expect_products(2), Ops():
         assert nodes(models[1](x).grad_fn) == nodes(models[0](x).grad_fn)
+
+
+def test_a_mode_that_starts_after_the_forward_pass_counts_the_backward(models, x):
+    def count(model):
+        total = model(x).square().sum()
+        with FlopCounterMode(display=False) as counter:
+            gradients = torch.autograd.grad(total, [x, *model.parameters()])
+        return counter.get_total_flops(), gradients
+
+    with expect_products(6):
+        (flops, found), (expected_flops, expected) = map(count, reversed(models))
+    assert flops == expected_flops == 8 * M * N * K
+    assert_close(found, expected, roundings=4)
+
+
+def test_a_gradient_that_nobody_asked_for_is_not_computed(models, x):
+    total, weight = models[1](x).square().sum(), models[1][2].weight
+    with expect_products(2):
+        (found,) = torch.autograd.grad(total, x, retain_graph=True)
+    with expect_products(1):
+        total.backward(inputs=[weight])
+    expected = torch.autograd.grad(models[0](x).square().sum(), [x, models[0][2].weight])
+    assert_close([found, weight.grad], expected, roundings=4)
+
+
+def test_batched_gradients(models, x):
+    mixtures = torch.stack([x.detach(), -x.detach().flip(0)])
+    found, expected = (torch.autograd.grad(model(x), x, mixtures, is_grads_batched=True) for model in models)
+    assert_close(found, expected, roundings=4)
+
+
+def test_a_result_may_be_changed_in_place_but_not_a_saved_input(models, x):
+    found, expected = (run(nn.Sequential(model, nn.ReLU(inplace=True)), x) for model in models)
+    assert_close(found[:1], expected[:1], roundings=4)
+    result = models[1](changed := x.clone())
+    changed.neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 def test_double_backward_of_a_model(models, x):
@@ -187,7 +225,8 @@ def test_selective_checkpointing_keeps_the_products(models, x):
     assert_close(found, run(models[1], x), roundings=0)
 
 
-def test_other_products_stay_with_pytorch(device, x):
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_other_products_stay_with_pytorch(device, x, is_watched):
     layer, square = mlp(device)[0], torch.ones(K, K, device=device, dtype=x.dtype)
     patch(layer)
 
@@ -195,7 +234,8 @@ def test_other_products_stay_with_pytorch(device, x):
         square.mm(square)
 
     with expect_products(3):
-        result = layer(x.flatten(0, 1) @ square)
+        with torch.autocast(device, torch.bfloat16, is_watched):
+            result = layer(x.flatten(0, 1) @ square)
         result.register_hook(multiply)
         result.grad_fn.register_hook(multiply)
         result.sum().backward()
@@ -205,11 +245,12 @@ def test_other_products_stay_with_pytorch(device, x):
 def test_a_failure_leaves_other_products_with_pytorch(device, x, monkeypatch):
     layer = mlp(device)[0]
     patch(layer)
-    result = layer(x)
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        layer(x[..., 1:])
+    with torch.autocast(device, torch.bfloat16):
+        result = layer(x)
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            layer(x[..., 1:])
     with monkeypatch.context() as context:
-        context.setattr(interception, "launch_again", None)
+        context.setattr(warm, "launch_again", None)
         with pytest.raises(TypeError, match="not callable"):
             result.sum().backward()
     with expect_products(0):

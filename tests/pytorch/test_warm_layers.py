@@ -102,14 +102,16 @@ def test_a_warm_layer_carries_tangents_and_gradients(device, warm_pair):
 
 
 @pytest.mark.parametrize("leading", [(M,), (2, M // 2)], ids=str)
-def test_the_users_hooks_multiply_in_pytorch(device, warm_pair, leading):
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_the_users_hooks_multiply_in_pytorch(device, warm_pair, leading, is_watched):
     x, square = operands(device, leading, grad=True)[0], torch.ones(N, N, device=device)
 
     def multiply(*_):
         square.mm(square)
 
     with expect_products(2):
-        result = warm_pair[1](x)
+        with torch.autocast(device, torch.bfloat16, is_watched):
+            result = warm_pair[1](x)
         for register in (result.register_hook, result.grad_fn.register_hook, x.register_hook):
             register(multiply)
         torch.autograd.grad(result.sum(), result, retain_graph=True)
@@ -117,9 +119,11 @@ def test_the_users_hooks_multiply_in_pytorch(device, warm_pair, leading):
         multiply()
 
 
-def test_dynamo_leaves_a_backward_step_alone(device, warm_pair):
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_dynamo_leaves_a_backward_step_alone(device, warm_pair, is_watched):
     """It looks at every frame that starts inside a compiled function, also after a graph break."""
-    total, graphs = warm_pair[1](operands(device, grad=True)[0]).sum(), []
+    with torch.autocast(device, torch.bfloat16, is_watched):
+        total, graphs = warm_pair[1](operands(device, grad=True)[0]).sum(), []
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -129,3 +133,14 @@ def test_dynamo_leaves_a_backward_step_alone(device, warm_pair):
     with expect_products(2):
         torch.compile(lambda: total.backward(), backend=backend)()
     assert not graphs
+
+
+def test_compiled_autograd_traces_a_backward_step(device, warm_pair):
+    x = operands(device, grad=True)[0]
+    totals = [layer(x).square().sum() for layer in warm_pair]
+    totals[0].backward()
+    torch.compiler.reset()
+    with expect_products(0), torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: totals[1].backward(), backend="aot_eager")()
+    found, expected = ([each.grad for each in layer.parameters()] for layer in reversed(warm_pair))
+    assert_close(found, expected, roundings=4)
