@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gemmgen.language.schedule import Schedule
     from gemmgen.runtime.device_array import DeviceArray
     from gemmgen.runtime.kernel import Kernel
+    from gemmgen.runtime.taken import take
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "matmul",
     "prepare",
+    "take",
 ]
 
 # Imported on first use, so that the command line does not pay for NumPy and the CUDA bindings.
@@ -36,6 +38,7 @@ _HOMES = {
     "DeviceArray": "runtime.device_array",
     "Kernel": "runtime.kernel",
     "Schedule": "language.schedule",
+    "take": "runtime.taken",
 }
 
 if not TYPE_CHECKING:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 FP8 = ("e4m3", "e5m2")
 SCALE_TYPES = ("fp32", "fp16", "bf16", "e8m0")  # of block scales
+INDEX_SIZES = {"int32": 4, "int64": 8}  # of a gather's index, in bytes. No other array may be int64
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,8 @@ DTYPES = {
         DType("int32", 4, "int32", None, 2147483647, ("i32", "s32")),
     )
 }
+
+
+def size_of(dtype: str) -> int:
+    """Returns the bytes of an element of any array that a kernel takes."""
+    return INDEX_SIZES.get(dtype) or DTYPES[dtype].size

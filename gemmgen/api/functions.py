@@ -102,7 +102,8 @@ def grouped_matmul(
 ) -> Any:
     """Multiplies each group of `a`'s rows by its own matrix of `b`. Group g ends before row `offsets[g]`.
 
-    Only the device reads the offsets. Rows past the last are left alone.
+    Only the device reads the offsets. Rows past the last are left alone. With a 2-D `b` the offsets cut K
+    instead, and the result has a matrix for each group.
     """
     if offsets is None:
         raise UsageError("grouped_matmul needs offsets: an int32 array with the end of each group")

@@ -7,8 +7,8 @@ from typing import Any
 from gemmgen.api.selection import Selector
 from gemmgen.errors import ScheduleError
 from gemmgen.language.numerics import type_objections
-from gemmgen.manifest.signature import signature_of
-from gemmgen.runtime.problem import read_problem
+from gemmgen.manifest.signature import OFFSETS, schedule_signature
+from gemmgen.runtime.problem import factors, read_problem
 from gemmgen.runtime.strides import signature_strides
 from gemmgen.runtime.views import View
 
@@ -32,15 +32,16 @@ def describe_outputs(
     schedule = selector.schedule_for(problem)
     if objections := list(type_objections(schedule)):
         raise ScheduleError(schedule.origin.fault(*objection) for objection in objections)
-    is_scaled, is_grouped = schedule.scaling == "block", bool(schedule.grouped)
-    signature = signature_of(schedule.epilogue, schedule.dtype, schedule.layout, is_scaled, is_grouped)
+    signature = schedule_signature(schedule)
     signature_strides(schedule.name, signature, problem)
 
-    (m, k), n = arrays["a"].shape[-2:], arrays["b"].shape[-1]
+    a, b = factors(arrays)
+    (m, k), n = a.shape[-2:], b.shape[-1]
     batches = (
         arrays[name].shape[0]
         for name in ("b", "a", *signature.outputs)
         if name in arrays and examples[name].shape[:-2] == (problem.batch,)
     )
-    symbolic = replace(problem, m=m, n=n, k=k, batch=next(batches, problem.batch))
+    batch = arrays[OFFSETS].shape[0] if signature.cut == "k" else next(batches, problem.batch)
+    symbolic = replace(problem, m=m, n=n, k=k, batch=batch)
     return {name: symbolic.dense(signature.arrays[name]) for name in signature.outputs}

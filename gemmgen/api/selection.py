@@ -12,10 +12,10 @@ from gemmgen.completion.tunings import covering_tunings, with_saved_tuning
 from gemmgen.errors import ScheduleError, UsageError
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Layout, Schedule, Types
-from gemmgen.manifest.signature import A_SCALES, B_SCALES, OFFSETS, signature_of
+from gemmgen.manifest.signature import A_SCALES, B_SCALES, INDEX, MATRICES, signature_of
 from gemmgen.runtime import driver
 from gemmgen.runtime.kernel import Kernel
-from gemmgen.runtime.problem import CallProblem, layout_of
+from gemmgen.runtime.problem import CallProblem
 from gemmgen.runtime.strides import check_operand_names
 from gemmgen.targets import Gpu
 from gemmgen.toolchain import background
@@ -196,13 +196,12 @@ class Selector:
         return self._out_types
 
     def _without_shape(self, problem: CallProblem) -> Schedule:
-        arrays, default = problem.arrays, self._template.layout
-        layout = Layout(
-            layout_of(arrays["a"], default.a),
-            layout_of(arrays["b"], default.b),
-            layout_of(arrays["out"], default.out) if "out" in arrays else default.out,
-        )
-        return self._with_arrays(self._types(problem), layout, A_SCALES in arrays, OFFSETS in arrays)
+        arrays, default, grouped = problem.arrays, self._template.layout, problem.grouped
+        if grouped == "k":  # which copies any other layout
+            default = replace(default, a="col", b="row")
+        layout = Layout(*(problem.layout_of(name, getattr(default, name)) for name in MATRICES))
+        gather = (problem.gather[0], arrays[INDEX].dtype) if problem.gather else (None, None)
+        return self._with_arrays(self._types(problem), layout, A_SCALES in arrays, grouped, *gather)
 
     def schedule_for(self, problem: CallProblem) -> Schedule:
         schedule, shape = self._without_shape(problem), _shape_of(problem)
@@ -233,11 +232,22 @@ class Selector:
         scales = found.get(A_SCALES), found.get(B_SCALES)
         return Types(found["a"], found["b"], given.acc, found.get("out"), tuple(sorted(arrays)), scales)
 
-    def _read(self, types: Types, layout: Layout, has_scales: bool, has_offsets: bool) -> Schedule:
-        template = self._template
-        scaling = "block" if has_scales and template.scaling is None else template.scaling
-        grouped = True if has_offsets and template.grouped is None else template.grouped
+    def _read(
+        self,
+        types: Types,
+        layout: Layout,
+        has_scales: bool,
+        grouped: bool | str,
+        gather: str | None,
+        index_dtype: str | None,
+    ) -> Schedule:
+        """The call's arrays supply the fields that the template leaves out."""
+        found = {
+            "scaling": has_scales and "block",
+            "grouped": grouped,
+            "gather": gather,
+            "index_dtype": index_dtype,
+        }
+        supplied = {name: x for name, x in found.items() if x and getattr(self._template, name) is None}
         # Through the reader, so that its checks of how types combine apply here too.
-        return read_schedule(
-            _everywhere(template, dtype=types, layout=layout, scaling=scaling, grouped=grouped)
-        )
+        return read_schedule(_everywhere(self._template, dtype=types, layout=layout, **supplied))

@@ -6,6 +6,7 @@ from typing import Any
 
 from gemmgen.api.selection import Selector
 from gemmgen.runtime import dispatch
+from gemmgen.runtime.taken import Taken, unwrap
 
 
 def dynamo_is_tracing() -> bool:
@@ -33,12 +34,16 @@ def trace_in_torch(
 ) -> Any:
     from gemmgen.torch.traced import trace
 
+    a, b, named = unwrap(a, b, named)
     return trace(options, a, b, out, named, stream, workspace)
 
 
 def has_jax_tracer(values: Iterable[Any]) -> bool:
     jax = sys.modules.get("jax")
-    return jax is not None and any(isinstance(value, jax.core.Tracer) for value in values)
+    arrays = (
+        x for value in values for x in ((value.array, value.index) if isinstance(value, Taken) else (value,))
+    )
+    return jax is not None and any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
 def trace_in_jax(
@@ -46,4 +51,5 @@ def trace_in_jax(
 ) -> Any:
     from gemmgen.jax.traced import trace
 
+    a, b, named = unwrap(a, b, named)
     return trace(selector, a, b, out, named, stream, workspace)

@@ -26,7 +26,7 @@ from gemmgen.manifest.format import (
     TensorMap,
     VariantEntry,
 )
-from gemmgen.manifest.signature import ArgumentSpec, Signature, stored_signature
+from gemmgen.manifest.signature import SOURCE_LINES, ArgumentSpec, Signature, stored_signature
 from gemmgen.targets import TARGETS
 
 # What a caller's elements are in C, or in CUDA's own headers.
@@ -40,6 +40,7 @@ _C_TYPES = {
     "e8m0": "__nv_fp8_e8m0",
     "int8": "int8_t",
     "int32": "int32_t",
+    "int64": "int64_t",
 }
 
 # What a variant's C function refers to, which a value's name must not hide.
@@ -137,6 +138,9 @@ def _common(manifest: Manifest) -> dict[str, Any]:
     return {
         **{name: getattr(manifest, name) for name in ("name", "arch", "gated", "block_scaled", "grouped")},
         "reduces": signature.reduces,
+        "cut": signature.cut,
+        "gathered": signature.gather and signature.arrays[signature.gather],
+        "sizes": signature.sizes,
         "arrays": signature.arrays.values(),
         "operands": [each for each in signature.arguments if each.in_epilogue],
         "has_fp32_scales": signature.scale_dtypes == FP32_SCALES,
@@ -155,7 +159,7 @@ def _common(manifest: Manifest) -> dict[str, Any]:
 
 def _problem_printer(signature: Signature, members: Mapping[str, str], symbols: list[str]) -> _Printer:
     size, address = 2**SIZE_BITS, 2**RESULT_BITS
-    terms = {name: Term(f"p->{name}", size) for name in ("m", "n", "k", "batch")}
+    terms = {name: Term(f"p->{name}", size) for name in signature.sizes}
     terms["workspace"] = Term("p->workspace", address)
     terms["sm_count"] = Term("p->kernel->sm_count", 2**31)
     for symbol in symbols:
@@ -172,7 +176,7 @@ def _problem_printer(signature: Signature, members: Mapping[str, str], symbols: 
 def _emptying_sizes(signature: Signature, *arrays: ArgumentSpec) -> list[str]:
     """Names the sizes that may be 0 in a problem that is launched, and then leave one of the arrays empty."""
     used = {leaf for array in arrays for extent in array.extents for leaf in leaves(extent)}
-    return [size for size in ("mnk" if signature.reduces else "k") if size in used]
+    return [size for size in (*("mnk" if signature.reduces else "k"), SOURCE_LINES) if size in used]
 
 
 def _unless_empty(holds: Expr, signature: Signature, *arrays: ArgumentSpec) -> Expr:
@@ -182,8 +186,9 @@ def _unless_empty(holds: Expr, signature: Signature, *arrays: ArgumentSpec) -> E
 def _array_requirements(signature: Signature) -> Iterator[Requirement]:
     """The manifest leaves these mistakes to a launcher, and they show without knowing an array's shape."""
     for array in signature.arrays.values():
-        if not array.batched and array.role != "offsets":  # which are a bare pointer
+        if not array.batched and not array.is_bare:
             cause = "is shared by the groups" if signature.grouped else "has no batch index in the epilogue"
+            cause = "is gathered" if array.name == signature.gather else cause
             message = f"{array.label} {cause}, so its batch_stride must be 0"
             yield Requirement(("==", f"{array.variable}.batch_stride", 0), message)
         for out in signature.with_role("output"):

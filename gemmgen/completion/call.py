@@ -9,7 +9,7 @@ from gemmgen.lowering.launches import describe
 from gemmgen.lowering.plan import Plan
 from gemmgen.manifest.expressions import evaluate
 from gemmgen.manifest.format import WORKSPACE_ALIGNMENT, Value
-from gemmgen.manifest.signature import ArgumentSpec
+from gemmgen.manifest.signature import SOURCE_LINES, ArgumentSpec
 
 
 def _dense(spec: ArgumentSpec, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -38,6 +38,8 @@ def describe_call(
     The GPU has so many SMs, and holds so many of the kernel's clusters at once.
     """
     signature = plan.design.signature
+    if axis := signature.gathered_axis:  # which takes each line once
+        sizes = {**sizes, SOURCE_LINES: sizes[axis]}
     (variant,) = describe(plan.schedule, (plan,), ()).variants
     known = {**sizes, "sm_count": sms, f"resident.{plan.symbol}": clusters}
     for spec in signature.arrays.values():
@@ -45,8 +47,11 @@ def describe_call(
     known = with_values(known, variant.values)
     states, states_end = finishing_values(plan, 0)
     roles = {plan.symbol: "product"} | {each.symbol: "finishing" for each in plan.finishers}
+    roles |= {plan.sorter.symbol: "sorting"} if plan.sorter else {}
     report = {
-        "outputs": [_output(signature.arrays[name], sizes, signature.grouped) for name in signature.outputs],
+        "outputs": [
+            _output(signature.arrays[name], sizes, bool(signature.cut)) for name in signature.outputs
+        ],
         "launches": [
             {
                 "kernel": launch.symbol,

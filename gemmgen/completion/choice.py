@@ -124,6 +124,8 @@ def token_axis(schedule: Schedule) -> int | None:
     It is the outer axis of A. In a weight's gradient that is K, which is then the outer axis of B too.
     """
     layout = schedule.layout
+    if schedule.cut == "k":
+        return 2
     return 0 if layout.a == "row" else 2 if layout.b == "row" and not schedule.grouped else None
 
 

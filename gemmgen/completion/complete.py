@@ -38,6 +38,8 @@ def settle(schedule: Schedule) -> Schedule:
         batch_invariant=bool(schedule.batch_invariant),
         scaling="block" if schedule.scaling == "block" else None,
         grouped=schedule.grouped or None,
+        gather=schedule.gathered,
+        index_dtype=schedule.gathered and (schedule.index_dtype or "int32"),
     )
 
 

@@ -15,7 +15,7 @@ from gemmgen.lowering.tiling import ceil_div
 from gemmgen.model.calibration import calibration_for
 from gemmgen.model.counts import LINE, Counts, count
 from gemmgen.model.estimate import Estimate, estimate
-from gemmgen.model.waves import lay_grid
+from gemmgen.model.waves import Grid, lay_grid
 from gemmgen.targets import Gpu
 
 # By field of Estimate: what the sentence calls it.
@@ -37,15 +37,17 @@ def _scalars(columns: Counts | Estimate) -> dict[str, float]:
     return {name: float(np.ravel(value)[0]) for name, value in columns._asdict().items()}
 
 
-def _grid(plan: Plan, sizes: dict[str, int], clusters: int, likely: float) -> dict[str, Any]:
+def _grid(plan: Plan, sizes: dict[str, int], clusters: int, likely: Grid) -> dict[str, Any]:
     """Evaluates the manifest's own grid.
 
-    For groups the manifest gives only the most tiles that there can be, so the `likely` number stands in.
+    For groups the manifest gives only the most tiles or K blocks that there can be, so `likely` stands in.
     """
     tiling = plan.structure.tiling
     known = with_values({**sizes, f"resident.{plan.symbol}": clusters}, grid_values(plan))
-    if plan.design.grouped:
-        known["tiles"] = min(known["tiles"], round(likely))
+    if plan.design.cuts_rows:
+        known["tiles"] = min(known["tiles"], round(likely.tiles[0, 0]))
+    if plan.design.cuts_k:
+        known["k_blocks"] = round(float(np.ravel(likely.k_blocks)[0]))
     room = known.get("room", clusters)
     turns = known["tiles"] - known.get("shared_tiles", 0) + known.get("shares", 0)
     waves = ceil_div(turns, room)
@@ -89,7 +91,7 @@ def explain(completed: Schedule, plan: Plan, batch: int, gpu: Gpu | None) -> dic
     modelled = lay_grid(table, workload, size)
     clusters, width = int(modelled.room[0, 0]) * per_sm, float(modelled.width[0, 0])
     sizes = {"m": m, "n": n, "k": k, "batch": batch}
-    grid = _grid(plan, sizes, clusters, modelled.tiles[0, 0])
+    grid = _grid(plan, sizes, clusters, modelled)
     call, unmet = describe_call(plan, sizes, workload.gpu.sm_count, clusters)
     warnings = [f"a launch would refuse this problem: {message}" for message in unmet]
     if not workload.gpu.has_known_rates:
@@ -107,7 +109,7 @@ def explain(completed: Schedule, plan: Plan, batch: int, gpu: Gpu | None) -> dic
     products = 1 if design.grouped else batch
     flops = 2 * products * m * n * k
     peak = workload.gpu.rate(arithmetic.unit)
-    elements = (products * m + float(np.ravel(modelled.batch)[0]) * n) * k
+    elements = (products * m + (1 if design.cuts_k else float(np.ravel(modelled.batch)[0])) * n) * k
     least_bytes = elements * DTYPES[design.dtype.a].size + written + results
     bound, sentence = _sentence(times, grid)
     return {

@@ -209,7 +209,10 @@ def outlines(schedule: Schedule, wide: bool = False) -> tuple[Outline, ...]:
         found = (outline for outline in found if outline.scheduler not in ("split_k", "stream_k"))
     if schedule.grouped and "scheduler" not in given:
         found = (outline for outline in found if outline.scheduler in GROUPED_SCHEDULERS)
-    if schedule.grouped and not wide and "cluster" not in given:
+    if schedule.gather and "cluster" not in given:  # a gathered tile cannot be multicast
+        is_a = schedule.gather == "a"
+        found = (x._replace(cluster=(x.cluster[0], 1) if is_a else (1, x.cluster[1])) for x in found)
+    if schedule.cut == "m" and not wide and "cluster" not in given:
         # A cluster along M would double the padding of every group.
         found = (outline._replace(cluster=(1, outline.cluster[1])) for outline in found)
     if schedule.epilogue.is_gated and "scheduler" not in given:

@@ -26,7 +26,7 @@ TUNED_FIELDS = tuple(name for name, field in FIELDS.items() if field.varies and 
 # What a kernel computes, accepts or occupies. Leaving one of these out is a choice too.
 _CONTRACT = (
     *("arch", "backend", "dtype", "layout", "epilogue", "precision"),
-    *("scaling", "grouped", "alignment", "max_sms"),
+    *("scaling", "grouped", "gather", "alignment", "max_sms"),
 )
 _MOST_BYTES = 64 << 20
 
@@ -62,9 +62,12 @@ class Tuning:
 
         count = f"{self.batch} groups" if "grouped" in self.schedule else f"batch {self.batch}"
         sizes = [f"N = {self.n}", f"K = {self.k}", *[count] * (self.batch > 1)]
-        kinds = [
-            x for name, x in (("scaling", "block-scaled"), ("grouped", "grouped")) if name in self.schedule
-        ]
+        words = {
+            "scaling": "block-scaled",
+            "grouped": "grouped along K" if text("grouped") == "k" else "grouped",
+            "gather": f"{text('gather')} gathered",
+        }
+        kinds = [word for name, word in words.items() if name in self.schedule]
         fixed = [f"fixed {' '.join(self.fixed)}"] if self.fixed else []
         return ", ".join([*sizes, *map(text, ("dtype", "precision", "layout", "epilogue")), *kinds, *fixed])
 

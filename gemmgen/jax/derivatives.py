@@ -14,6 +14,7 @@ from gemmgen.language.messages import listed
 from gemmgen.language.schedule import Schedule, Types
 from gemmgen.language.tree import Accumulator, Apply, Epilogue, Read
 from gemmgen.manifest.signature import SIDES
+from gemmgen.runtime.taken import TAKES
 from gemmgen.runtime.views import dtype_name
 
 _DIFFERENTIABLE = ("fp16", "bf16", "fp32", "fp64")
@@ -66,6 +67,8 @@ def _obstacle(call: StagedCall, arrays: Sequence[Any]) -> str | None:
     epilogue = call.selector.template.epilogue
     if side := next((SIDES[name] for name in call.names if name in SIDES), None):
         return f"a product with {side.keyword}"
+    if any(name in TAKES for name in call.names):
+        return "a product with take"
     if not _is_plain_or_biased(epilogue):
         return f"the epilogue {epilogue.text}"
     types = dtype_name(arrays[0].dtype.name), call.outputs(arrays)["out"].dtype

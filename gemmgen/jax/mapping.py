@@ -7,6 +7,7 @@ import jax
 
 from gemmgen.jax.primitive import StagedCall
 from gemmgen.manifest.signature import A_SCALES, B_SCALES, OFFSETS
+from gemmgen.runtime.taken import TAKES
 
 _MATRIX_OF = {"a": "a", "b": "b", A_SCALES: "a", B_SCALES: "b"}  # these take a batch axis together
 
@@ -34,6 +35,8 @@ def map_call(values: Sequence[Any], axes: Sequence[int | None], *, call: StagedC
 def _fits_one_batch(call: StagedCall, arrays: Mapping[str, Any], members: Mapping[str, Any]) -> bool:
     """Say whether the mapped axis can be the product's batch axis, or be merged with it."""
     if OFFSETS in arrays or any(operand.batched for operand in call.selector.template.epilogue.operands):
+        return False
+    if any(name in TAKES for name in arrays):  # whose array cannot have a batch
         return False
     if any((name in members) != (_MATRIX_OF.get(name) in members) for name in arrays):
         return False

@@ -110,9 +110,9 @@ def _lower(context: Any, *values: Any, call: StagedCall) -> Any:
     """A factor that is a transpose is transposed back. XLA cancels the pair, and so copies nothing."""
     if (platforms := tuple(context.module_context.platforms)) != (PLATFORM,):
         raise UnavailableError(f"gemmgen runs on CUDA GPUs, but JAX is compiling for {', '.join(platforms)}")
-    factors = (
-        {"b": values[1]} if OFFSETS in call.names else {"a": values[0], "b": values[1]}
-    )  # groups need rows
+    factors = {"a": values[0], "b": values[1]}
+    if OFFSETS in call.names and context.avals_in[1].ndim == 3:  # groups of rows need a row-major a
+        del factors["a"]
     transposed = frozenset(name for name, value in factors.items() if _is_transpose(value))
     return mlir.lower_fun(_run, multiple_results=True)(context, *values, call=call, transposed=transposed)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gemmgen.dtypes import INDEX_SIZES
 from gemmgen.errors import UsageError
 from gemmgen.language.epilogue import parse_epilogue
 from gemmgen.language.messages import show
@@ -68,6 +69,12 @@ _SPECIALIZATION = Choice(
     ("none", "cooperative", "pingpong"),
     {word: "cooperative" if truth else "none" for word, truth in TRUTHS.items()},
 )
+GROUPINGS = Choice(("true", "false", "k"), {word: str(truth).lower() for word, truth in TRUTHS.items()})
+
+
+def parse_grouping(value: object) -> bool | str:
+    return TRUTHS.get(word := GROUPINGS(value), word)
+
 
 # In the order in which they are written. The limits only keep absurd numbers from later stages.
 FIELDS = {
@@ -172,7 +179,13 @@ FIELDS = {
         Field("max_sms", Count(4096), "The most SMs to occupy.", varies=True),
         Field("batch_invariant", parse_flag, "A row's bits depend neither on M nor on the other rows."),
         Field("scaling", Choice(("none", "block")), "block is block-scaled FP8."),
-        Field("grouped", parse_flag, "One product for each group of rows, as in a mixture of experts."),
+        Field(
+            "grouped",
+            parse_grouping,
+            "One product for each group of rows, as in a mixture of experts; k cuts K, as for its gradients.",
+        ),
+        Field("gather", Choice(("none", "a", "b")), "The matrix whose lines are read through an index."),
+        Field("index_dtype", Choice(tuple(INDEX_SIZES)), "The type of a gather's index."),
         Field(
             "variants",
             None,

@@ -10,6 +10,7 @@ from gemmgen.language.tree import Epilogue
 FORMAT = 1
 SCALE_KEYS = ("a.scales", "b.scales")  # in dtype. They are not identifiers, so they name no operand
 DEFAULT_SHAPE = (4096, 4096, 4096)
+CUT_AXES: dict[bool | str | None, str | None] = {None: None, False: None, True: "m", "k": "k"}  # by `grouped`
 
 # An integer expression in the manifest's form: a number, a variable, or (operator, *arguments).
 Expr = int | str | tuple["Expr", ...]
@@ -44,6 +45,10 @@ class Layout:
     def along_k(self) -> tuple[bool, bool]:
         """Says whether A's adjacent elements run along K, and whether B's do."""
         return self.a == "row", self.b == "col"
+
+    def line_axis(self, matrix: str) -> str:
+        """Names the size that counts the lines of "a" or "b", which are what a gather chooses among."""
+        return {"a": "mk", "b": "kn"}[matrix][getattr(self, matrix) == "col"]
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,23 @@ class Schedule:
     max_sms: int | None = None
     batch_invariant: bool | None = None
     scaling: str | None = None
-    grouped: bool | None = None
+    grouped: bool | str | None = None  # a key of CUT_AXES
+    gather: str | None = None  # "a", "b" or "none"
+    index_dtype: str | None = None  # of a gather
     variants: tuple[Variant, ...] = ()
     origin: Origin = field(default_factory=Origin, compare=False, repr=False)
+
+    @property
+    def cut(self) -> str | None:
+        """Names the size that the offsets of groups cut, if there are any."""
+        return CUT_AXES[self.grouped]
+
+    @property
+    def gathered(self) -> str | None:
+        """Names the matrix that is read through an index, if one is."""
+        return None if self.gather == "none" else self.gather
+
+    @property
+    def picks_along_k(self) -> bool:
+        """Says whether offsets or an index choose elements of K, each of which must then be a line."""
+        return self.cut == "k" or bool(self.gathered and self.layout.line_axis(self.gathered) == "k")

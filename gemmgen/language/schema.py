@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gemmgen.language import conditions, expression, names
-from gemmgen.language.fields import FIELDS, ORDER, Field, Parts
+from gemmgen.language.fields import FIELDS, GROUPINGS, ORDER, Field, Parts
 from gemmgen.language.reader import MAX_VARIANTS
 from gemmgen.language.schedule import FORMAT
 from gemmgen.language.shorthands import SHORTHANDS
@@ -89,6 +89,8 @@ def _forms(field: Field) -> list[Schema]:
             return [{"type": "array", "items": _reference("variant"), "maxItems": MAX_VARIANTS}]
         case "format", _:
             return _count(FORMAT)
+        case "grouped", _:
+            return list(_choice(GROUPINGS)["anyOf"])
         case _, Choice() as choice:
             return list(_choice(choice)["anyOf"])
         case _, Count(limit):

@@ -55,13 +55,15 @@ class Arithmetic:
         """A sum takes so many registers."""
         return DTYPES[self.sum].size // 4
 
-    def repack_causes(self, layout: Layout, grouped: bool) -> tuple[str | None, ...]:
-        """Says why A, and why B, is copied along K however well aligned: "split", "groups" or "type".
+    def repack_causes(self, layout: Layout, cut: str | None) -> tuple[str | None, ...]:
+        """Says why A, and why B, is copied however well aligned: "split", "groups" or "type".
 
-        A group starts at any row, and a load along M could start only on a chunk.
+        A group starts anywhere on the axis that is `cut`, and a load along it could start only on a chunk.
         """
+        if cut == "k":
+            return tuple("groups" if along_k else None for along_k in layout.along_k)
         by_type = "type" if self.needs_k_major else None
-        causes = zip(layout.along_k, ("groups" if grouped else by_type, by_type), strict=True)
+        causes = zip(layout.along_k, ("groups" if cut else by_type, by_type), strict=True)
         return tuple("split" if self.planes > 1 else None if along_k else cause for along_k, cause in causes)
 
 

@@ -9,7 +9,7 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.tiling import CHUNK
 from gemmgen.manifest.expressions import divisible, product, round_up
 from gemmgen.manifest.format import WORKSPACE_ALIGNMENT, Requirement, TensorMap, Value
-from gemmgen.manifest.signature import ArgumentSpec
+from gemmgen.manifest.signature import SOURCE_LINES, ArgumentSpec
 
 CACHE_LINE = 128
 MAX_STRIDE = 1 << 40  # bytes
@@ -88,6 +88,11 @@ class KernelMatrix:
         )
         return Requirement(("or", ("not", self.used), self.value("aligned")), message)
 
+    def near_lines(self) -> Requirement:
+        """A gather multiplies each index by a stride of 32 bits."""
+        message = f"{self.label} is gathered, so its lines must be less than 2 GiB apart"
+        return Requirement(("or", ("not", self.used), ("<", self.strides()[0], 1 << 31)), message)
+
     @property
     def copy_address(self) -> Expr:
         return ("+", "workspace", self.value("offset"))
@@ -138,7 +143,7 @@ def out_width(design: Design) -> str:
 
 def _matrix(design: Design, spec: ArgumentSpec, key: str, used: Expr) -> KernelMatrix:
     """A loader or a store sees one half of a gated product's columns at a time."""
-    lines, length = (x if x in ("m", "k") else out_width(design) for x in spec.lines_and_length)
+    lines, length = (x if x in ("m", "k", SOURCE_LINES) else out_width(design) for x in spec.lines_and_length)
     is_batched = spec.batched or spec.role == "operand"  # whose batch stride is 0 if it is shared
     copied = design.alignment == "any" and spec.role != "output"
     return KernelMatrix(spec.variable, key, spec.label, spec.dtype, length, lines, used, is_batched, copied)
@@ -146,10 +151,12 @@ def _matrix(design: Design, spec: ArgumentSpec, key: str, used: Expr) -> KernelM
 
 def factor_arrays(design: Design) -> list[KernelMatrix]:
     """Lists A and B. A gated B is two arrays, each aligned or repacked by itself: gate, and then up."""
-    arrays = []
-    for spec, cause in zip(design.signature.with_role("factor"), design.repack_causes, strict=True):
+    arrays, factors = [], design.signature.with_role("factor")
+    for spec, cause, k_major in zip(
+        factors, design.repack_causes, design.oriented(design.k_major), strict=True
+    ):
         array = replace(_matrix(design, spec, spec.name, (">", "k", 0)), is_split=cause == "split")
-        arrays.append(array.flipped() if cause and array.length != "k" else array)
+        arrays.append(array.flipped() if cause and (array.length == "k") != k_major else array)
     if design.signature.gated:
         b, stride = arrays[1], "b.ld" if design.layout.b == "col" else "b.step"
         offset = product(out_width(design), stride, DTYPES[b.dtype].size)

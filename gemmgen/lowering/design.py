@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from gemmgen.dtypes import DTYPES
-from gemmgen.language.schedule import Layout, Schedule, Types
+from gemmgen.language.schedule import CUT_AXES, Layout, Schedule, Types
 from gemmgen.language.tree import Epilogue
 from gemmgen.lowering.arithmetic import Arithmetic, choose_arithmetic
 from gemmgen.manifest.signature import Signature, signature_of
@@ -41,7 +41,9 @@ class Design:
     batch_invariant: bool
     backend: str = "cuda"
     scaling: str | None = None  # or "block"
-    grouped: bool | None = None  # or True
+    grouped: bool | str | None = None  # or True, or "k"
+    gather: str | None = None  # or "a", or "b"
+    index_dtype: str | None = None  # with a gather
 
     @classmethod
     def of(cls, schedule: Schedule) -> "Design":
@@ -60,7 +62,23 @@ class Design:
 
     @cached_property
     def signature(self) -> Signature:
-        return signature_of(self.epilogue, self.dtype, self.layout, bool(self.scaling), bool(self.grouped))
+        flags = bool(self.scaling), self.grouped or False, self.gather, self.index_dtype or "int32"
+        return signature_of(self.epilogue, self.dtype, self.layout, *flags)
+
+    @property
+    def cuts_rows(self) -> bool:
+        """Groups of rows share the outputs, and each ends where only the device knows."""
+        return CUT_AXES[self.grouped] == "m"
+
+    @property
+    def cuts_k(self) -> bool:
+        """Groups along K are a batch to the epilogue. Only the scheduler and the loader know better."""
+        return CUT_AXES[self.grouped] == "k"
+
+    @property
+    def gathers(self) -> tuple[bool, bool]:
+        """Says whether the MMA's left operand is read through an index, and whether its right is."""
+        return self.oriented((self.gather == "a", self.gather == "b"))
 
     @property
     def output(self) -> str:
@@ -98,6 +116,14 @@ class Design:
         return "tma" if self.family.is_asynchronous or self.has_producer else "copy"
 
     @property
+    def loading_warps(self) -> int:
+        """So many whole warps run the TMA loader. With 0, one thread does.
+
+        A gather's copies need a warpgroup, and the lanes of a warp search the groups of rows together.
+        """
+        return 4 if self.gather else int(self.cuts_rows)
+
+    @property
     def is_staged(self) -> bool:
         """Staged results pass through shared memory on their way out."""
         return self.family.uses_tensor_cores
@@ -127,12 +153,13 @@ class Design:
 
     @cached_property
     def repack_causes(self) -> tuple[str | None, ...]:
-        return self.arithmetic.repack_causes(self.layout, bool(self.grouped))
+        return self.arithmetic.repack_causes(self.layout, CUT_AXES[self.grouped])
 
     @property
     def k_major(self) -> tuple[bool, bool]:
         """Says whether K is the adjacent axis of the MMA's left operand, and of its right, once repacked."""
-        return self.oriented([any(x) for x in zip(self.layout.along_k, self.repack_causes, strict=True)])
+        causes = zip(self.layout.along_k, self.repack_causes, strict=True)
+        return self.oriented([not self.cuts_k if cause else along_k for along_k, cause in causes])
 
     @property
     def out_transposed(self) -> bool:

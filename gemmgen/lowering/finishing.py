@@ -64,7 +64,7 @@ def _count(plan: Plan, kind: str) -> Expr:
 
 
 def _batches(plan: Plan, kind: str) -> Expr:
-    return 1 if plan.design.grouped and kind == "row" else "batch"
+    return 1 if plan.design.cuts_rows and kind == "row" else "batch"
 
 
 def _parts(kind: str) -> Expr:
@@ -85,7 +85,7 @@ def finishers(plan: Plan) -> list[Finisher]:
             parameters.i32("batches", _batches(plan, kind)),
             parameters.i32("depth", f"{kind}_depth"),
             *map(parameters.i32, ("m_parts", "n_parts")),
-            *([parameters.i32("rows_of_a", "m"), *parameters.groups()] if design.grouped else ()),
+            *([parameters.i32("rows_of_a", "m"), *parameters.groups()] if design.cuts_rows else ()),
             *map(parameters.partials, reductions),
             *(each for output in outputs for each in parameters.destination(design, output)),
             *parameters.operands(design, {each.name for each in inputs}),
@@ -103,7 +103,7 @@ def _part_counts(plan: Plan) -> list[Value]:
     m_parts, n_parts = design.oriented((("ceil_div", rows, tiling.microtile.rows), column_parts))
     # Each group starts a part of its own.
     return [
-        Value("m_parts", ("+", m_parts, "batch") if design.grouped else m_parts),
+        Value("m_parts", ("+", m_parts, "batch") if design.cuts_rows else m_parts),
         Value("n_parts", n_parts),
     ]
 
@@ -117,7 +117,7 @@ def finishing_values(plan: Plan, start: Expr) -> tuple[list[Value], Expr]:
         for most, threads in reversed(_DEPTHS):
             depth = ("if", ("<=", _parts(finisher.kind), most), threads, depth)
         values.append(Value(f"{finisher.kind}_depth", THREADS if finisher.kind == "single" else depth))
-        states = product(_parts(finisher.kind), count, 1 if plan.design.grouped else "batch")
+        states = product(_parts(finisher.kind), count, 1 if plan.design.cuts_rows else "batch")
         for each in finisher.reductions:
             values.append(Value(name := f"partials{each.number}_offset", end))
             end = ("+", name, round_up(product(states, each.state_bytes), WORKSPACE_ALIGNMENT))

@@ -70,7 +70,7 @@ def grid_values(plan: Plan) -> list[Value]:
         *[Value("half_n", design.signature.width)] * design.signature.gated,
         Value("k_blocks", ("ceil_div", "k", design.tile[2])),
         Value("tiles_down", ("ceil_div", rows, tiling.out_rows * tiling.cluster_down)),
-        Value("panels", "tiles_down" if design.grouped else ("*", "tiles_down", "batch")),
+        Value("panels", "tiles_down" if design.cuts_rows else ("*", "tiles_down", "batch")),
     ]
     if tiling.scheduler != "single":
         room: Expr = f"resident.{plan.symbol}"
@@ -81,7 +81,7 @@ def grid_values(plan: Plan) -> list[Value]:
     across = ("ceil_div", columns, tiling.out_columns * tiling.cluster_across)
     if tiling.scheduler == "balanced":
         values += _balancing(plan, columns, across)
-    elif design.grouped:  # the most that any offsets can give: each further group may cut one more tile short
+    elif design.cuts_rows:  # the most that any offsets can give: each further group may cut a tile short
         along_m, along_n = design.oriented(("tiles_down", "tiles_across"))
         cuts = ("min", "m", ("+", along_m, ("-", "batch", 1)))
         values += [Value("tiles_across", across), Value("tiles", ("*", cuts, along_n))]
@@ -101,7 +101,9 @@ def grid_requirements(plan: Plan) -> list[Requirement]:
     cause = f"precision: split stores {planes} terms of each number, so K must not exceed {deepest:,}"
     return [
         *plan.design.signature.requirements,
-        Requirement(("<=", fold("max", "m", "n", "k", "batch"), MAX_SIZE), f"a size exceeds {MAX_SIZE:,}"),
+        Requirement(
+            ("<=", fold("max", *plan.design.signature.sizes), MAX_SIZE), f"a size exceeds {MAX_SIZE:,}"
+        ),
         *[Requirement(("<=", "k", deepest), cause)] * (planes > 1),
         Requirement(("<=", "tiles", most_tiles), f"the problem has more than {most_tiles:,} tiles"),
     ]

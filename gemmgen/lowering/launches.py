@@ -10,6 +10,7 @@ from gemmgen.lowering.finishing import finishing_launch, finishing_requirements,
 from gemmgen.lowering.grid import grid_requirements, grid_values, partials_bytes
 from gemmgen.lowering.plan import Plan
 from gemmgen.lowering.repacking import repack_launch
+from gemmgen.lowering.sorting import sorting_launch, sorting_values
 from gemmgen.manifest.expressions import divisible, product
 from gemmgen.manifest.format import COUNTER_BYTES, Launch, Manifest, Module, Requirement, Value, VariantEntry
 from gemmgen.manifest.signature import MATRICES, STORED_FIELDS
@@ -58,9 +59,10 @@ def _variant(plan: Plan, module: int, when: Expr) -> VariantEntry:
     values += [value for array in (*inputs, *outputs) for value in array.values()]
     requires = [*grid_requirements(plan), *_whole_elements(design)]
     requires += map(_distinct_elements, outputs)
+    requires += [array.near_lines() for array in inputs if array.variable == design.gather]
     launches = []
 
-    # The workspace: counters, partial sums, the repacked copies, then the partial states of reductions.
+    # The workspace: counters, partial sums, the repacked copies, the sorted groups, and reductions' states.
     partials = partials_bytes(plan)
     end: Expr = COUNTER_BYTES if partials == 0 else ("+", COUNTER_BYTES, partials)
     if design.alignment == "any":
@@ -71,6 +73,10 @@ def _variant(plan: Plan, module: int, when: Expr) -> VariantEntry:
     else:
         requires += [array.promised_alignment() for array in (*inputs, *outputs)]
 
+    if plan.sorter:
+        layout, end = sorting_values(end)
+        values += layout
+        launches.append(sorting_launch(plan, plan.sorter, module))
     layout, end = finishing_values(plan, end)
     values += layout
     gemm = Launch(

@@ -30,6 +30,7 @@ class OperandTile:
     sharers: int
     run: int  # of gate or of up, which no box crosses; 0 unless it holds both
     has_edge: bool  # a second tensor map, with a box of the lines that the last tile has left
+    is_gathered: bool  # threads copy its lines through an index, and TMA has no part in it
 
     prefetch_depth = PREFETCH_DEPTH
 
@@ -92,10 +93,14 @@ def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
         cuts = lines // SWIZZLE_LINES if atoms < sharers else 1
     # Where tiles start is known only on the device in a group's rows, and across balanced columns.
     is_regular = not (
-        (design.grouped and side == design.swap_ab) or (side and tiling.scheduler == "balanced")
+        (design.cuts_rows and side == design.swap_ab) or (side and tiling.scheduler == "balanced")
     )
+    is_gathered = design.gathers[side]
     has_edge = k_major and is_regular and design.loader == "tma" and design.backend == "cuda"
-    return OperandTile(k_major, is_swizzled, line_bytes, lines, atoms, cuts, sharers, run, has_edge)
+    has_edge &= not is_gathered
+    return OperandTile(
+        k_major, is_swizzled, line_bytes, lines, atoms, cuts, sharers, run, has_edge, is_gathered
+    )
 
 
 def _aligned(size: int) -> int:

@@ -14,6 +14,7 @@ from gemmgen.lowering.memory import OperandTile
 from gemmgen.lowering.reductions import Reduction
 from gemmgen.manifest.expressions import divisible, product
 from gemmgen.manifest.format import SCALAR_TYPES, SCALE_BLOCK, Parameter, TensorMap
+from gemmgen.manifest.signature import INDEX, SOURCE_LINES
 
 if TYPE_CHECKING:
     from gemmgen.lowering.plan import Plan
@@ -50,6 +51,10 @@ def _map(name: str, value: TensorMap) -> KernelParameter:
 
 def _operand_map(design: Design, array: KernelMatrix, tile: OperandTile) -> TensorMap:
     found = array.tensor_map((tile.line_bytes // array.size, tile.box_lines), array.used, L2_PROMOTION)
+    if design.cuts_k:
+        # The last axis chooses a group's first line and the second counts from there, so that the lines
+        # before it have negative coordinates, and are read as zeros.
+        found = replace(found, sizes=(found.sizes[0], "k", "k"), strides=(found.strides[0],) * 2)
     rounds = design.family.is_asynchronous and design.precision == "tf32"  # wgmma itself would truncate
     return replace(found, dtype="tf32" if rounds else found.dtype, swizzle=found.swizzle * tile.is_swizzled)
 
@@ -58,6 +63,8 @@ def _operand_maps(plan: Plan, name: str, array: KernelMatrix, axis: int) -> list
     """The axis is 0 for the MMA's left operand, and 1 for its right."""
     tiling, memory = plan.structure.tiling, plan.structure.memory
     tile = (memory.left, memory.right)[axis]
+    if tile.is_gathered:
+        return []
     whole = _operand_map(plan.design, array, tile)
     if not tile.has_edge:
         return [_map(f"{name}_map", whole)]
@@ -72,9 +79,21 @@ def _operand_maps(plan: Plan, name: str, array: KernelMatrix, axis: int) -> list
 
 def _source(design: Design, side: str, array: KernelMatrix) -> list[KernelParameter]:
     """Lists what the loader needs of an operand, besides any tensor map."""
-    if design.loader == "tma":
-        return [i32(f"{side}_batched", array.value("batched"), "0 if the whole batch shares the operand")]
     ld, batch_stride = array.strides()
+    if array.variable == design.gather:
+        index = design.signature.arrays[INDEX]
+        return [
+            _pointer("source", array.address, "u8"),
+            i32("source_ld", ld, "counts bytes"),
+            i32("source_length", array.stored_length),
+            i32(SOURCE_LINES),
+            _pointer("index", index.variable, {"int32": "i32", "int64": "i64"}[index.dtype]),
+            _i64("index_step", f"{index.variable}.step"),
+            i32("index_length", index.extents[1]),
+        ]
+    if design.loader == "tma":
+        batched = i32(f"{side}_batched", array.value("batched"), "0 if the whole batch shares the operand")
+        return [] if design.cuts_k else [batched]
     return [
         _pointer(side, array.address, "u8"),
         _i64(f"{side}_ld", ld, "these two count bytes"),
@@ -137,6 +156,10 @@ def groups() -> list[KernelParameter]:
     ]
 
 
+def spans(is_written: bool = False) -> KernelParameter:
+    return _pointer("spans", ("+", "workspace", "spans_offset"), "Span", is_written)
+
+
 def _scales(design: Design) -> list[KernelParameter]:
     result = [i32("k_scales", ("ceil_div", "k", SCALE_BLOCK))]
     specs = design.oriented(design.signature.with_role("scales"))
@@ -164,7 +187,7 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
         result += [each for side in sides for each in _operand_maps(plan, *side)]
     if design.stores_by_tma:
         box, elements = structure.subtiles.box, L2_BYTES // max(1, sum(array.size for array, _ in outputs))
-        cached: Expr = elements if design.grouped else ("/", elements, "batch")
+        cached: Expr = elements if design.cuts_rows else ("/", elements, "batch")
         is_large = (">", product("m", out_width(design)), cached)
         result += [
             *(_map(f"{out.prefix}_map", x.tensor_map(box, x.value("aligned"), 0)) for x, out in outputs),
@@ -184,10 +207,10 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
     if design.scaling:
         result += _scales(design)
     if design.grouped:
-        result += groups()
+        result += groups() if design.cuts_rows else [spans()]
     if structure.tiling.scheduler == "balanced":
         result.append(i32("long_panels"))
-    if structure.tiling.scheduler != "single" and not design.grouped:
+    if design.cuts_k or (structure.tiling.scheduler != "single" and not design.grouped):
         result.append(i32("tiles"))
     if structure.tiling.reduction == "workspace":
         result += [

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from gemmgen.language.schedule import Schedule
-from gemmgen.lowering import finishing, reductions, repacking
+from gemmgen.lowering import finishing, reductions, repacking, sorting
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.epilogue import EpiloguePlan, plan_epilogue
 from gemmgen.lowering.families.base import MainLoop
@@ -76,6 +76,10 @@ class Plan:
     @cached_property
     def finishers(self) -> list[finishing.Finisher]:
         return finishing.finishers(self)
+
+    @cached_property
+    def sorter(self) -> sorting.Sorter | None:
+        return sorting.sorter(self)
 
     @cached_property
     def repacks(self) -> list[repacking.Repack]:

@@ -12,7 +12,7 @@ from gemmgen.lowering.tiling import GROUP_WARPS, WARP, Subtiles, Tiling, ceil_di
 THREAD_LIMIT = 255
 GRANULE = 8
 # What a producer keeps after setmaxnreg, in order of preference.
-PRODUCER_BUDGETS = (40, 24)
+PRODUCER_BUDGETS, GATHERING_BUDGETS = (40, 24), (40,)
 # Addresses, counters and temporaries, as ptxas compiles them: with fewer than the first a kernel cannot work,
 # and the second leaves it at ease.
 LEAST_OVERHEAD, USUAL_OVERHEAD = 24, 40
@@ -117,13 +117,13 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
     at_launch = _share(design.target.registers // (GROUP_WARPS * WARP), groups * blocks)
     consumer, producer = at_launch, None
     if specialized and consumers > 1 and wanted + GRANULE > at_launch:
-        for producer in PRODUCER_BUDGETS:
+        for producer in GATHERING_BUDGETS if design.gather else PRODUCER_BUDGETS:
             consumer = _share(at_launch * groups - producer, consumers)
             if consumer >= usual:
                 break
     spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
     held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
-    producer_warps = GROUP_WARPS if producer else specialized
+    producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized
     threads = (tiling.consumer_warps + producer_warps) * WARP
     least = fixed + least_for_mma + LEAST_OVERHEAD
     is_demanding = (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar, cast, get_args
 
-from gemmgen.dtypes import DTYPES, SCALE_TYPES
+from gemmgen.dtypes import DTYPES, INDEX_SIZES, SCALE_TYPES
 from gemmgen.errors import ArtifactError
 from gemmgen.language.schedule import Expr
 from gemmgen.language.tree import ELEMENTS, OperandKind
@@ -53,6 +53,10 @@ def to_json(manifest: Manifest, record: BuildRecord | None = None) -> str:
 def _document(manifest: Manifest) -> dict[str, Any]:
     """A manifest has the oldest format that can describe it, so that older launchers still read it."""
     document = {"format": FORMAT, "generator": "gemmgen", **dataclasses.asdict(manifest)}
+    if manifest.gather or manifest.grouped == "k":
+        return document
+    del document["gather"], document["index_dtype"]
+    document["format"] = 2
     if manifest.scale_dtypes == FP32_SCALES and not stored_signature(manifest).reduces:
         del document["scale_dtypes"]
         document["format"] = 1
@@ -184,7 +188,7 @@ def _manifest(root: _Node) -> Manifest:
         outputs.insert(0, "out")
     order = [item.choice(outputs) for item in root["outputs"].items(len(outputs), len(outputs))]
     root["outputs"].distinct(order)
-    flags = {name: root[name].boolean() for name in ("gated", "block_scaled", "grouped")}
+    flags = {name: root[name].boolean() for name in ("gated", "block_scaled")} | _groups_and_gather(root)
     stored: dict[str, Any] = {name: _matrix(root[name]) for name in MATRICES}
     stored |= {"operands": operands, "outputs": tuple(order), "scale_dtypes": FP32_SCALES, **flags}
     if root["format"].value >= 2:
@@ -194,7 +198,8 @@ def _manifest(root: _Node) -> Manifest:
     variables = {array.variable + part for array in signature.arrays.values() for part in parts}
     variables |= {f"resident.{symbol}" for symbol in _symbols(variants)}
     scalars = {each.variable: SCALAR_TYPES[each.dtype] for each in signature.with_role("scalar")}
-    scope = _Referents(_SIZES | {"sm_count", "workspace"} | variables, scalars, len(modules))
+    variables |= {*signature.sizes, "sm_count", "workspace"}
+    scope = _Referents(frozenset(variables), scalars, len(modules))
     return Manifest(
         name=root["name"].text(),
         arch=root["arch"].choice(TARGETS),
@@ -203,6 +208,17 @@ def _manifest(root: _Node) -> Manifest:
         variants=tuple(_variant(variant, scope) for variant in variants),
         **stored,
     )
+
+
+def _groups_and_gather(root: _Node) -> dict[str, Any]:
+    if root["format"].value < 3:
+        return {"grouped": root["grouped"].boolean(), "gather": None, "index_dtype": "int32"}
+    grouped, gather = root["grouped"], root["gather"]
+    return {
+        "grouped": grouped.expect(type(grouped.value) is bool or grouped.value == "k", 'true, false or "k"'),
+        "gather": gather.expect(gather.value in (None, "a", "b"), '"a", "b" or null'),
+        "index_dtype": root["index_dtype"].choice(INDEX_SIZES),
+    }
 
 
 def _matrix(node: _Node) -> Matrix:

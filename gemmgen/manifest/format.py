@@ -10,6 +10,8 @@ Expressions (see `expressions`) may use these variables:
   An array that a zero scalar leaves unread (`OperandEntry.unless_zero`) has address 0 and strides 0;
 - the same for `a_scales` and `b_scales`, which count as row-major, and for the vector `offsets`, where the
   manifest has them;
+- with a gather, the same for the vector `index`, and the size `source_lines`. The gathered matrix has that
+  many lines in memory, and `m`, `n` and `k` are the sizes of the product;
 - the variant's own `values`, each after its definition.
 
 An address is only ever taken `% 16`, compared with 0, chosen by `if`, or added to an offset. So a launcher
@@ -26,7 +28,7 @@ from typing import Any, Literal
 from gemmgen.language import tree
 from gemmgen.language.schedule import Expr
 
-FORMAT = 2  # the newest
+FORMAT = 3  # the newest
 OLDEST_CUDA = 12  # of a driver or a compiler
 
 # A workspace opens with this many bytes of counters: cleared once, and left clear by every launch.
@@ -163,5 +165,8 @@ class Manifest:
     outputs: tuple[str, ...] = ("out",)  # as written. The others than out are operands too
     gated: bool = False  # the outputs have n / 2 columns
     block_scaled: bool = False
-    grouped: bool = False  # `batch` counts the groups, which share a and the outputs
+    # `batch` then counts the groups. They share the arrays that have an M, or with "k" those that have a K.
+    grouped: bool | str = False
     scale_dtypes: tuple[str, ...] = FP32_SCALES  # of a_scales and b_scales. Others need format 2
+    gather: str | None = None  # "a" or "b". This, and groups along K, need format 3
+    index_dtype: str = "int32"

@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from typing import Literal, cast
 
-from gemmgen.dtypes import DTYPES, SCALE_TYPES
+from gemmgen.dtypes import SCALE_TYPES, size_of
 from gemmgen.language.numerics import complete_types, compute_type
 from gemmgen.language.printing import spell
-from gemmgen.language.schedule import Expr, Layout, Schedule, Types
+from gemmgen.language.schedule import CUT_AXES, Expr, Layout, Schedule, Types
 from gemmgen.language.tree import ELEMENTS, Epilogue, Operand, OperandKind
 from gemmgen.manifest.expressions import divisible, evaluate
 from gemmgen.manifest.format import (
@@ -25,11 +25,13 @@ from gemmgen.manifest.format import (
 )
 
 # Only an "operand" may share its elements with an output, and then it must be exactly that output.
-Role = Literal["factor", "scales", "offsets", "scalar", "operand", "output"]
+Role = Literal["factor", "scales", "offsets", "index", "scalar", "operand", "output"]
 
 MATRICES = ("a", "b", "out")
 # These are not identifiers, so no operand can have one of them as its name.
 A_SCALES, B_SCALES, OFFSETS = "block_scales[0]", "block_scales[1]", "the array of offsets"
+INDEX = "the index"
+SOURCE_LINES = "source_lines"  # counts the lines that an index chooses among
 EVEN_N = "gate and up are the halves of b's columns, so N must be even"
 
 
@@ -41,7 +43,7 @@ class ArgumentSpec:
     variable: str  # in the manifest
     role: Role
     dtype: str  # empty if the call decides it
-    extents: tuple[Expr, Expr]  # rows and columns, over m, n, k and batch
+    extents: tuple[Expr, Expr]  # rows and columns, over `Signature.sizes`
     layout: str = "row"
     batched: bool = True  # False: the whole batch, or every group, shares it
     unless_zero: tuple[str, ...] = ()  # it may be absent if one of these scalars is 0
@@ -62,7 +64,7 @@ class ArgumentSpec:
     @property
     def alignment(self) -> int:
         """Its address must be a multiple of so many bytes."""
-        return DTYPES[self.dtype].size
+        return size_of(self.dtype)
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -77,6 +79,11 @@ class ArgumentSpec:
     def lines_and_length(self) -> tuple[Expr, ...]:
         """Its elements lie in so many lines of so many adjacent ones."""
         return self.extents if self.layout == "row" else self.extents[::-1]
+
+    @property
+    def is_bare(self) -> bool:
+        """In C it is a pointer with no strides."""
+        return self.role in ("offsets", "index")
 
     @property
     def spelled_extents(self) -> list[str]:
@@ -94,6 +101,12 @@ def _spell_extent(extent: Expr) -> str:
     if not isinstance(extent, tuple):
         return str(extent)
     return {"/": "{}/{}", "ceil_div": "ceil({} / {})"}[str(extent[0])].format(*map(_spell_extent, extent[1:]))
+
+
+def _gathered(matrix: ArgumentSpec, axis: str) -> ArgumentSpec:
+    """Describes the array that the matrix's lines are taken from."""
+    rows, columns = (SOURCE_LINES if extent == axis else extent for extent in matrix.extents)
+    return replace(matrix, extents=(rows, columns), batched=False)
 
 
 @dataclass(frozen=True)
@@ -131,8 +144,24 @@ class Signature:
     outputs: tuple[str, ...]
     gated: bool
     block_scaled: bool
-    grouped: bool
+    grouped: bool | str
     scale_dtypes: tuple[str, ...]
+    gather: str | None
+    index_dtype: str
+
+    @property
+    def cut(self) -> str | None:
+        """Names the size that the offsets cut. It counts all groups together."""
+        return CUT_AXES[self.grouped]
+
+    @property
+    def gathered_axis(self) -> str | None:
+        """Names the size that the index has."""
+        return self.gather and Layout(self.a.layout, self.b.layout).line_axis(self.gather)
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        return ("m", "n", "k", "batch", *[SOURCE_LINES] * bool(self.gather))
 
     @property
     def halves(self) -> int:
@@ -173,8 +202,10 @@ class Signature:
             *[out] * ("out" in self.outputs),
             *(replace(x, dtype=x.dtype or scales[x.name]) for side in self.side_inputs for x in side.arrays),
         ]
-        if self.grouped:  # M then counts the rows of all groups
-            rows = [replace(row, batched=False) if "m" in row.extents else row for row in rows]
+        rows = [replace(row, batched=False) if self.cut in row.extents else row for row in rows]
+        if axis := self.gathered_axis:
+            rows = [_gathered(row, axis) if row.name == self.gather else row for row in rows]
+            rows.append(ArgumentSpec(INDEX, "index", "index", self.index_dtype, (1, axis), batched=False))
         return (*rows, *map(self._operand, self.operands))
 
     @cached_property
@@ -218,7 +249,13 @@ def stored_signature(manifest: Manifest) -> Signature:
 
 @lru_cache(maxsize=1024)
 def signature_of(
-    epilogue: Epilogue, types: Types | None, layout: Layout, block_scaled: bool = False, grouped: bool = False
+    epilogue: Epilogue,
+    types: Types | None,
+    layout: Layout,
+    block_scaled: bool = False,
+    grouped: bool | str = False,
+    gather: str | None = None,
+    index_dtype: str = "int32",
 ) -> Signature:
     """Without `types`, the rows leave the types to the call."""
     known, scalar = dict.fromkeys((*MATRICES, *epilogue.arrays), ""), ""
@@ -233,9 +270,16 @@ def signature_of(
     ]
     kinds = {extent: kind for kind, extent in OUTPUT_KINDS.items()}
     for line in epilogue.outputs:
-        if line.name != "out":  # groups share whatever has A's rows
-            is_batched = not grouped or line.extent.kind in ("column", "single")
+        if line.name != "out":  # groups of rows share whatever has A's rows
+            is_batched = CUT_AXES[grouped] != "m" or line.extent.kind in ("column", "single")
             operands.append(OperandEntry(line.name, kinds[line.extent], known[line.name], is_batched, ()))
     outputs = tuple(output.name for output in epilogue.outputs)
     scales = tuple(dtype or "fp32" for dtype in types.scales) if types else FP32_SCALES
-    return Signature(a, b, out, tuple(operands), outputs, epilogue.is_gated, block_scaled, grouped, scales)
+    flags = epilogue.is_gated, block_scaled, grouped
+    return Signature(a, b, out, tuple(operands), outputs, *flags, scales, gather, index_dtype)
+
+
+def schedule_signature(schedule: Schedule) -> Signature:
+    flags = schedule.scaling == "block", schedule.grouped or False
+    gather = schedule.gathered, schedule.index_dtype or "int32"
+    return signature_of(schedule.epilogue, schedule.dtype, schedule.layout, *flags, *gather)

@@ -11,7 +11,7 @@ from gemmgen.lowering.arithmetic import MMA_BYTES
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WIDEST_LINE
 from gemmgen.manifest.format import SCALE_BLOCK
-from gemmgen.manifest.signature import signature_of
+from gemmgen.manifest.signature import schedule_signature
 from gemmgen.model.table import Numbers, Table
 from gemmgen.model.waves import Grid, ceil_div, lay_grid, oriented, sm_count
 from gemmgen.model.workload import Workload, arithmetic_of
@@ -24,6 +24,7 @@ _KIND_SUFFIXES = {"e4m3": "_fp8", "e5m2": "_fp8", "int8": "_int8", "tf32": "_tf3
 _FOLLOWERS = 8  # with this many readers of a line, half find it in L2 already
 _FOLDS = {"sum": 2, "max": 2, "min": 2, "logsumexp": 10, "argmax": 4, "argmin": 4}  # operations for each term
 _GATHER = 6  # operations for each element
+_GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
 
 
@@ -131,16 +132,16 @@ class _Stream(NamedTuple):
 
 
 def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
-    """Describes the MMA's left (0) or right (1) operand, which is dense. A grouped A counts as row-major.
+    """Describes the MMA's left (0) or right (1) operand, which is dense, and laid out as groups need it.
 
     Irregular tiles, those of groups and of `balanced`, overhang into the next group, or hardly at all.
     """
-    schedule, is_grouped = workload.schedule, bool(workload.schedule.grouped)
+    schedule, cut = workload.schedule, workload.schedule.cut
     arithmetic, given = arithmetic_of(schedule), DTYPES[schedule.dtype.a].size
-    layout = replace(schedule.layout, a="row") if is_grouped else schedule.layout
-    always_repacked = [bool(cause) for cause in arithmetic.repack_causes(layout, is_grouped)]
+    layout = replace(schedule.layout, **_GROUPED_LAYOUTS[cut]) if cut else schedule.layout
+    always_repacked = [bool(cause) for cause in arithmetic.repack_causes(layout, cut)]
     along_k, is_forced = oriented(table, layout.along_k)[side], oriented(table, always_repacked)[side]
-    is_regular = oriented(table, (1 - is_grouped, 1))[side] * (1 - side * table.is_balanced)
+    is_regular = oriented(table, (int(cut != "m"), 1))[side] * (1 - side * table.is_balanced)
     size, extent = (grid.columns, table.columns) if side else (grid.rows, table.rows)
     stored = arithmetic.size * arithmetic.planes
     stride = np.where(along_k, workload.k, size) * given
@@ -151,7 +152,7 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
     is_clipped = meets_edge * is_k_major * (schedule.backend == "cuda")
     box = np.where(is_k_major, extent, line / stored)
     fetched = np.where(is_clipped, np.minimum(size, extent), extent) * (table.depth * stored)
-    elements = size * (workload.k * grid.batch)
+    elements = size * (workload.depth * grid.batch)
     return _Stream(
         bytes=elements * stored,
         lines=fetched / LINE,
@@ -201,14 +202,13 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     panels, across = g.panels / g.batch, g.tiles / g.panels
     overhang = left.overhang / (np.minimum(panels, g.waves) * t.across)
     overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
-    k_blocks = ceil_div(workload.k, t.depth)
-    past_k = 1 - workload.k / (k_blocks * t.depth)
+    past_k = 1 - workload.depth / (g.k_blocks * t.depth)
 
     # Without a cluster, the two SMs on one port take tiles one above the other, and their requests merge.
     pairs = t.down + (g.cluster == 1) * (panels > 1)
 
     epilogue = schedule.epilogue
-    signature = signature_of(epilogue, schedule.dtype, layout, bool(schedule.scaling), bool(schedule.grouped))
+    signature = schedule_signature(schedule)
     halves = signature.halves
     results = t.rows * t.columns / halves
     result_size = sum(
@@ -229,7 +229,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     return Counts(
         waves=g.waves,
         blocks=g.blocks,
-        mean_blocks=g.tiles * t.down * t.across * k_blocks / workload.gpu.sm_count,
+        mean_blocks=g.tiles * t.down * t.across * g.k_blocks / workload.gpu.sm_count,
         busy=busy,
         occupancy=busy / sms,
         fill=g.turns * g.cluster / (g.waves * sms),

@@ -26,6 +26,7 @@ class Grid(NamedTuple):
     cluster: Numbers  # blocks
     turns: Numbers  # tiles, and parts of tiles
     waves: Numbers
+    k_blocks: Numbers  # of a tile
     blocks: Numbers  # of K, that the busiest cluster runs
     width: Numbers  # of a block's tile, on average
     parts: Numbers  # that a shared tile is summed from
@@ -47,13 +48,22 @@ def sm_count(workload: Workload) -> int:
 def _cuts(workload: Workload, size: Numbers, extent: Numbers, is_m: Numbers) -> Numbers:
     """Counts the tiles along one side. A group of unknown length leaves half a tile empty on average."""
     whole = ceil_div(size, extent)
-    return np.where(is_m, np.maximum(1, size / extent + 0.5), whole) if workload.schedule.grouped else whole
+    return (
+        np.where(is_m, np.maximum(1, size / extent + 0.5), whole) if workload.schedule.cut == "m" else whole
+    )
+
+
+def _k_blocks(workload: Workload, depth: Numbers) -> Numbers:
+    """Likewise, a group along K leaves half a K block empty. The shortest still take one."""
+    if workload.schedule.cut == "k":
+        return np.maximum(1, workload.depth / depth + 0.5)
+    return ceil_div(workload.k, depth)
 
 
 def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
     t = table
     batch: Numbers | int = workload.batch
-    if workload.schedule.grouped:  # each row goes to any group alike
+    if workload.schedule.cut == "m":  # each row goes to any group alike
         batch = workload.batch * (1 - (1 - 1 / workload.batch) ** m)
         m = m / batch
     rows, columns = oriented(t, (m, workload.n))
@@ -62,13 +72,13 @@ def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
     room = np.maximum(1, np.floor(sm_count(workload) * reach) // cluster)
     panels = _cuts(workload, rows, t.rows * t.down, 1 - t.is_swapped) * batch
     tiles = panels * _cuts(workload, columns, t.columns * t.across, t.is_swapped)
-    k_blocks = ceil_div(workload.k, t.depth)
+    k_blocks = _k_blocks(workload, t.depth)
     turns = tiles * np.where(t.sums_in_cluster, 1, t.slices)
     excess: Numbers | int = 0
-    if workload.schedule.grouped and workload.batch > 1:  # which may well have more tiles than on average
+    if workload.schedule.cut == "m" and workload.batch > 1:  # which may have more tiles than on average
         excess = turns * np.sqrt(batch / 12) / np.where(t.is_swapped, batch * tiles / panels, panels)
     waves = ceil_div(turns + excess, room)
-    blocks = waves * ceil_div(k_blocks, t.slices)
+    blocks = waves * np.where(t.slices > 1, ceil_div(k_blocks, t.slices), k_blocks)
 
     # `balanced` cuts more and narrower tiles.
     narrowest = np.maximum(t.columns - BALANCED_RANGE, MICROTILE_COLUMNS)
@@ -88,6 +98,7 @@ def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
         *(batch, rows, columns, panels, tiles, room, cluster),
         turns=turns + t.is_streamed * rest * (parts - 1),
         waves=waves,
+        k_blocks=k_blocks,
         blocks=blocks + skewed - t.is_streamed * k_blocks,
         width=np.where(t.is_balanced, width, t.columns),
         parts=np.where(t.is_streamed, parts, t.slices),

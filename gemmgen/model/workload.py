@@ -15,8 +15,13 @@ class Workload:
     schedule: Schedule  # with its arch, types, family and precision
     n: int
     k: int
-    batch: int  # or groups, of which M then counts all the rows
+    batch: int  # or groups, all of which M, or K, then counts together
     gpu: Gpu
+
+    @property
+    def depth(self) -> float:
+        """Each product has so long a K, on average."""
+        return self.k / self.batch if self.schedule.cut == "k" else self.k
 
 
 def arithmetic_of(schedule: Schedule) -> Arithmetic:

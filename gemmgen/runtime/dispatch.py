@@ -20,6 +20,7 @@ from gemmgen.runtime.exchange import WORKSPACE, Exchange, stream_handle
 from gemmgen.runtime.libraries import DEVICE_ARRAYS, Library, library_of, no_room_for
 from gemmgen.runtime.problem import CallProblem, read_problem
 from gemmgen.runtime.repacks import explain_repacks
+from gemmgen.runtime.taken import Taken, unwrap
 from gemmgen.runtime.views import View
 from gemmgen.toolchain.artifact import Artifact
 
@@ -243,6 +244,7 @@ class Arguments:
         stream: Any,
         workspace: Any,
     ) -> None:
+        a, b, operands = unwrap(a, b, operands)
         self.arrays, self.scalars = split_operands(a, b, out, operands)
         self._source, self._workspace = source, workspace
         self.exchange = Exchange(
@@ -277,6 +279,9 @@ class Arguments:
 def _run_general(
     source: KernelSource, a: Any, b: Any, out: Any, operands: Mapping[str, Any], stream: Any, workspace: Any
 ) -> Any:
+    if isinstance(a, Taken) or isinstance(b, Taken):  # looking for these only here costs other calls nothing
+        a, b, operands = unwrap(a, b, operands)
+        return run(source, a, b, out, operands, stream, workspace)
     arguments = Arguments(source, a, b, out, operands, stream, workspace)
     exchange = arguments.exchange
     with exchange.borrow() as context:

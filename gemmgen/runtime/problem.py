@@ -3,13 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import DTYPES, INDEX_SIZES
 from gemmgen.errors import UsageError
 from gemmgen.language.messages import listed
-from gemmgen.manifest.signature import EVEN_N, MATRICES, OFFSETS, SIDE_INPUTS, SIDES, ArgumentSpec, Signature
+from gemmgen.language.schedule import CUT_AXES
+from gemmgen.manifest.signature import (
+    EVEN_N,
+    INDEX,
+    MATRICES,
+    OFFSETS,
+    SIDE_INPUTS,
+    SIDES,
+    SOURCE_LINES,
+    ArgumentSpec,
+    Signature,
+)
+from gemmgen.runtime.taken import TAKES
 from gemmgen.runtime.views import View, dense_strides, overlaps_itself
 
-FIXED_NAMES = (*MATRICES, *SIDES)  # of the arrays that the epilogue does not name
+FIXED_NAMES = (*MATRICES, *SIDES, *TAKES, INDEX)  # of the arrays that the epilogue does not name
 LAYOUT_NAMES = {"row": "row-major", "col": "column-major"}
 
 
@@ -23,10 +35,25 @@ class CallProblem:
     device: int
     arrays: Mapping[str, View]  # all that were given
     scalars: Mapping[str, float]
+    gather: tuple[str, str] | None = None  # the matrix that comes from `take`, and its layout
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {"m": self.m, "n": self.n, "k": self.k, "batch": self.batch}
+        sizes = {"m": self.m, "n": self.n, "k": self.k, "batch": self.batch}
+        if self.gather:
+            sizes[SOURCE_LINES] = self.arrays[self.gather[0]].shape[self.gather[1] == "col"]
+        return sizes
+
+    @property
+    def grouped(self) -> bool | str:
+        """A schedule for this call has this value of the field."""
+        return OFFSETS in self.arrays and (len(self.arrays["b"].shape) == 3 or "k")
+
+    def layout_of(self, name: str, default: str) -> str:
+        """The rows that `take` chooses count as lines, whatever their strides."""
+        if self.gather and name == self.gather[0]:
+            return self.gather[1]
+        return layout_of(self.arrays[name], default) if name in self.arrays else default
 
     @property
     def empty(self) -> bool:
@@ -42,8 +69,8 @@ class CallProblem:
         shape = tuple(extents[axis] for axis in spec.axes)
         if spec.scaled:
             return (*self.arrays[spec.scaled].shape[:-2], *shape)
-        if spec.role == "output":  # groups share whatever has A's rows
-            leads = self.batched or (OFFSETS in self.arrays and "m" not in spec.extents)
+        if spec.role == "output":  # groups share whatever has the axis that they cut
+            leads = self.batched or (OFFSETS in self.arrays and CUT_AXES[self.grouped] not in spec.extents)
         else:
             leads = spec.batched
         return (self.batch, *shape) if leads else shape
@@ -66,9 +93,13 @@ def common_device(devices: Mapping[str, int]) -> int:
 
 
 def _count_groups(a: View, b: View, offsets: View) -> int:
-    if len(a.shape) != 2 or len(b.shape) != 3:
+    if len(a.shape) != 2:
         need = "a grouped product takes a of shape (rows, K) and b of shape (groups, K, N)"
-        raise UsageError(f"{need}, but they have {a.shape} and {b.shape}")
+        raise UsageError(f"{need}, or (K, N) to cut K, but they have {a.shape} and {b.shape}")
+    if len(b.shape) == 2:
+        if len(offsets.shape) != 1:
+            raise UsageError(f"offsets must be 1-D, with the end of each group, but has {offsets.shape}")
+        return offsets.shape[0]
     if offsets.shape != b.shape[:1]:
         need = f"offsets must have shape {b.shape[:1]}, with the end of each of b's groups and no leading 0"
         raise UsageError(f"{need}, but has {offsets.shape}")
@@ -109,14 +140,42 @@ def _check_shape(spec: ArgumentSpec, problem: CallProblem) -> None:
         raise UsageError(f"{spec.name} overlaps itself: shape {view.shape} with strides {view.strides}")
 
 
+def _read_take(arrays: Mapping[str, View]) -> tuple[Mapping[str, View], tuple[str, str] | None]:
+    """Gives any index its name in a Signature, and transposes its matrix if the caller asked for that."""
+    if (key := next((name for name in arrays if name in TAKES), None)) is None:
+        return arrays, None
+    (matrix, layout), index = TAKES[key], arrays[key]
+    if len((source := arrays[matrix]).shape) != 2:
+        raise UsageError(f"take needs a 2-D array, but that of {matrix} has shape {source.shape}")
+    if len(index.shape) != 1:
+        raise UsageError(f"the index of {matrix} must be 1-D, but has shape {index.shape}")
+    if index.dtype not in INDEX_SIZES:
+        raise UsageError(f"the index of {matrix} must be {listed(INDEX_SIZES)}, but is {index.dtype}")
+    renamed = {INDEX if name == key else name: view for name, view in arrays.items()}
+    if layout == "col":
+        renamed[matrix] = source._replace(shape=source.shape[::-1], strides=source.strides[::-1])
+    return renamed, (matrix, layout)
+
+
+def factors(arrays: Mapping[str, View]) -> tuple[View, View]:
+    """Returns views with the shapes of a and b in the product, which for a `take` are not its array's."""
+    arrays, gather = _read_take(arrays)
+    views = {name: arrays[name] for name in "ab"}
+    if gather:
+        (rows, columns), (taken,) = views[gather[0]].shape, arrays[INDEX].shape
+        shape = (taken, columns) if gather[1] == "row" else (rows, taken)
+        views[gather[0]] = views[gather[0]]._replace(shape=shape)
+    return views["a"], views["b"]
+
+
 def read_problem(
     arrays: Mapping[str, View], scalars: Mapping[str, float], signature: Signature
 ) -> CallProblem:
     """Checks all that does not depend on the kernel's types, which `matmul` has yet to choose."""
-    a, b = arrays["a"], arrays["b"]
     for name in scalars:
         if name in FIXED_NAMES or name in signature.outputs:
             raise UsageError(f"{name} must be an array, not a number")
+    (a, b), (arrays, gather) = factors(arrays), _read_take(arrays)
     if "out" in arrays and "out" not in signature.outputs:
         raise UsageError(f"the epilogue has no out; pass its outputs by name: {', '.join(signature.outputs)}")
     for name, view in arrays.items():
@@ -124,7 +183,7 @@ def read_problem(
             raise UsageError(f"{name} must be 2-D, or 3-D for a batch, but has shape {view.shape}")
         if name in SIDES:
             _check_side_type(name, view.dtype, has_groups=len(b.shape) != 2)
-        if view.dtype not in DTYPES:
+        if view.dtype not in DTYPES and name != INDEX:
             hint = "; indices are int32" * (view.dtype == "int64" and name not in MATRICES)
             raise UsageError(f"{name} has dtype {view.dtype}, which gemmgen does not take{hint}")
         if view.size and view.address % view.itemsize:
@@ -140,7 +199,7 @@ def read_problem(
     else:
         batch, batched = _count_batch(a, b, [arrays[spec.name] for spec in written if spec.is_matrix])
     device = common_device({name: view.device for name, view in arrays.items()})
-    problem = CallProblem(m, n, k, batch, batched, device, arrays, scalars)
+    problem = CallProblem(m, n, k, batch, batched, device, arrays, scalars, gather)
     for spec in (*written, *(x for side in SIDE_INPUTS for x in side.arrays if x.name in arrays)):
         _check_shape(spec, problem)
     return problem

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gemmgen.language.schedule import Layout
 from gemmgen.manifest.signature import stored_signature
 from gemmgen.runtime.context import Context
 from gemmgen.runtime.packing import Address, Evaluation
@@ -29,12 +30,16 @@ def explain_repacks(
     addresses = {name: Address(index) for index, name in enumerate(strides)}
     aligned = Evaluation(artifact, context, problem, tidy, addresses)
     cause = "a grouped product reads it" if manifest.grouped else "the tensor cores read this type"
+    signature = stored_signature(manifest)
+    way, wanted = (
+        ("across", Layout("col", "row")) if signature.cut == "k" else ("along", Layout("row", "col"))
+    )
     if manifest.schedule.get("precision") != "split":  # which copies both, whatever their layouts
-        for spec in stored_signature(manifest).with_role("factor"):
-            name, along_k = spec.name, "row" if spec.extents[1] == "k" else "col"
-            if spec.layout != along_k and not aligned.get(f"{name}_aligned", True):
-                cure = f"store {name} {LAYOUT_NAMES[along_k]}"
-                yield f"gemmgen repacks {name} {_COST}: {cause} only along K; {cure}"
+        for spec in signature.with_role("factor"):
+            name, layout = spec.name, getattr(wanted, spec.name)
+            if spec.layout != layout and not aligned.get(f"{name}_aligned", True):
+                cure = f"store {name} {LAYOUT_NAMES[layout]}"
+                yield f"gemmgen repacks {name} {_COST}: {cause} only {way} K; {cure}"
     if launch_count > len(aligned.launches):
         yield (
             f"gemmgen repacks an operand {_COST}; give each matrix a unit stride, "

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gemmgen.errors import UsageError
 from gemmgen.manifest.format import Manifest
 from gemmgen.manifest.signature import MATRICES, SIDE_INPUTS, ArgumentSpec, Signature, stored_signature
-from gemmgen.runtime.problem import LAYOUT_NAMES, CallProblem, layout_of
+from gemmgen.runtime.problem import LAYOUT_NAMES, CallProblem
 from gemmgen.runtime.views import View
 
 
@@ -73,13 +73,29 @@ def _check_side_inputs(kernel: str, signature: Signature, problem: CallProblem) 
             raise UsageError(f"kernel {kernel} has {side.field}, so it needs {side.keyword}=...{hint}")
         if is_given and not is_needed:
             raise UsageError(f"kernel {kernel} takes no {side.keyword}; its schedule would need {side.field}")
+    if problem.grouped != signature.grouped:
+        need = "grouped: k, so b must be 2-D" if signature.cut == "k" else "grouped: true, so b must be 3-D"
+        raise UsageError(f"kernel {kernel} has {need}, but it has shape {problem.arrays['b'].shape}")
 
 
-def _check_format(kernel: str, spec: ArgumentSpec, view: View) -> None:
+def _check_gather(kernel: str, signature: Signature, problem: CallProblem) -> None:
+    if matrix := signature.gather:
+        layout = signature.arrays[matrix].layout
+        if problem.gather != (matrix, layout):
+            need = f"{matrix} must be gemmgen.take(array, index){'.T' * (layout == 'col')}"
+            raise UsageError(f"kernel {kernel} gathers a {LAYOUT_NAMES[layout]} {matrix}, so {need}")
+    elif problem.gather:
+        raise UsageError(
+            f"kernel {kernel} gathers nothing; its schedule would need gather: {problem.gather[0]}"
+        )
+
+
+def _check_format(kernel: str, spec: ArgumentSpec, view: View, problem: CallProblem) -> None:
     if view.dtype != spec.dtype:
         hint = f"; build one with {spec.scaled}.scales: {view.dtype} in its dtype" if spec.scaled else ""
+        hint = f"; build one with index_dtype: {view.dtype}" if spec.role == "index" else hint
         raise UsageError(f"kernel {kernel} takes {spec.name} as {spec.dtype}, but it is {view.dtype}{hint}")
-    if spec.name in MATRICES and (layout := layout_of(view, spec.layout)) != spec.layout:
+    if spec.name in MATRICES and (layout := problem.layout_of(spec.name, spec.layout)) != spec.layout:
         raise UsageError(
             f"kernel {kernel} takes {spec.name} {LAYOUT_NAMES[spec.layout]}, but it is "
             f"{LAYOUT_NAMES[layout]} (strides {view.strides}); build one with that layout, or use matmul"
@@ -95,6 +111,7 @@ def signature_strides(kernel: str, signature: Signature, problem: CallProblem) -
     zeros, strides = zero_scalars(signature, problem), {}
     check_operand_names([operand.name for operand in signature.operands], problem.operand_names)
     _check_side_inputs(kernel, signature, problem)
+    _check_gather(kernel, signature, problem)
     # The scalars come before the epilogue's arrays, since they decide which of those are needed.
     for spec in sorted(signature.arguments, key=lambda spec: spec.in_epilogue and spec.role != "scalar"):
         name, is_read = spec.name, zeros.isdisjoint(spec.unless_zero)
@@ -107,7 +124,7 @@ def signature_strides(kernel: str, signature: Signature, problem: CallProblem) -
             raise UsageError(f"{spec.written} must be an array, not a number")
         elif name in problem.arrays or spec.role == "output":
             view, rank = problem.arrays.get(name) or problem.dense(spec), len(spec.axes)
-            _check_format(kernel, spec, view)
+            _check_format(kernel, spec, view, problem)
             if spec.role == "operand":
                 rank = _operand_rank(spec, view, problem, "group" if signature.grouped else "batch")
             if is_read:

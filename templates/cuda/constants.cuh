@@ -8,15 +8,16 @@ constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice o
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
 constexpr int PREFETCH_DEPTH = {{ memory.left.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
+constexpr int GATHER_WARPS = {{ design.loading_warps if design.has_producer else tiling.consumer_warps }};
 constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGISTERS = {{ registers.consumer }};
 
 // In a stage, an operand's tile is a row of swizzle atoms{{ ". TMA loads each atom as one or more boxes" if design.loader == "tma" }}.
 {% for name, tile in (("Left", memory.left), ("Right", memory.right)) %}
 struct {{ name }} {
   static constexpr unsigned RING = {{ memory.rings[loop.index0] }};
-  static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" }};
+  static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
   static constexpr int LINE_BYTES = {{ tile.line_bytes }}, ATOM_BYTES = {{ tile.atom_bytes }}, BYTES = {{ tile.bytes }};
-{% if design.loader == "tma" %}
+{% if design.loader == "tma" and not tile.is_gathered %}
   static constexpr int BOX_LINES = {{ tile.box_lines }}, BOXES_PER_ATOM = {{ tile.boxes_per_atom }}, BOXES = {{ tile.boxes }}, PREFETCH_BLOCKS = {{ tile.prefetch_blocks }};
   static constexpr int MULTICAST = {{ tile.sharers }};  // blocks of the cluster that need this same tile
 {% endif %}

@@ -32,10 +32,14 @@
 
 {% include "cuda/scheduler/locate.cuh" %}
 
-{% include "cuda/scheduler/" ~ ("grouped" if design.grouped else "persistent" if tiling.scheduler == "balanced" else tiling.scheduler) ~ ".cuh" %}
+{% include "cuda/scheduler/" ~ ("grouped" if design.cuts_rows else "sorted" if design.cuts_k else "persistent" if tiling.scheduler == "balanced" else tiling.scheduler) ~ ".cuh" %}
 
 // ---- Loader ----
 
+{% if design.gather %}
+{% include "cuda/loader/gather.cuh" %}
+
+{% endif %}
 {% include "cuda/loader/" ~ design.loader ~ ".cuh" %}
 
 // ---- MMA ----
@@ -68,6 +72,12 @@
 {% include "cuda/reduction/partial.cuh" %}
 
 {% include "cuda/reduction/" ~ tiling.reduction ~ ".cuh" %}
+{% endif %}
+{% if plan.sorter %}
+
+// ---- Sorting the groups ----
+
+{% include "cuda/scheduler/sort.cuh" %}
 {% endif %}
 {% if plan.finishers %}
 

@@ -16,6 +16,11 @@ using Register = {{ "u32" if arithmetic.is_packed else "Sum" }};  // holds an MM
 using Value = {{ arithmetic.compute }};  // the epilogue computes in this type
 using Output = {{ design.output }};
 
+{% if plan.sorter %}
+// A group, and its part of K.
+struct alignas(16) Span { int group, start, length; };
+
+{% endif %}
 // The kernel's parameters.
 struct Arguments {
 {% for each in plan.parameters %}
@@ -30,7 +35,8 @@ namespace ptx {
 {% if design.loader == "tma" %}
 
 {{ verbatim("cuda/ptx/tma.cuh") }}
-{% elif "cp_async" in design.target.features %}
+{% endif %}
+{% if "cp_async" in design.target.features and (design.gather or design.loader == "copy") %}
 
 {{ verbatim("cuda/ptx/copy.cuh") }}
 {% endif %}
@@ -53,6 +59,10 @@ namespace ptx {
 // ---- Tiles and stages ----
 
 {% include "cuda/scheduler/work.cuh" %}
+{% if design.grouped %}
+
+{{ verbatim("cuda/scheduler/offsets.cuh") }}
+{% endif %}
 
 {% include "cuda/loader/ring.cuh" %}
 {% if design.loader == "tma" %}
@@ -60,6 +70,9 @@ namespace ptx {
 {% include "cuda/loader/barriers.cuh" %}
 
 {% include "cuda/loader/boxes.cuh" %}
+{% elif "cp_async" not in design.target.features %}
+
+{{ verbatim("cuda/loader/chunks.cuh") }}
 {% endif %}
 
 // ---- Accumulators and subtiles ----

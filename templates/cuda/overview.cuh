@@ -6,7 +6,9 @@
 {% for team in range(tiling.teams) %}
 {{ row(warps(tiling.tile_warps * team, tiling.tile_warps), "consume %s: " % ("every other tile" if tiling.teams > 1 else "the stages")) }}they multiply with {{ family.name }}, and then run the epilogue
 {% endfor %}
-{% if design.has_producer %}
+{% if design.has_producer and design.gather %}
+{{ row(warps(tiling.consumer_warps, design.loading_warps), "produce: they gather %s into the stages, and one of their threads loads %s by TMA" % (("Left", "Right") if design.gathers[0] else ("Right", "Left"))) }}
+{% elif design.has_producer %}
 {{ row(warps(tiling.consumer_warps, 1), "produces: one of its threads fills the stages by TMA") }}
 {% elif design.loader == "tma" %}
 {{ row("warp 0", "also fills the stages by TMA, from one of its threads") }}

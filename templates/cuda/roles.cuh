@@ -62,7 +62,7 @@ DEVICE void take_roles(const Arguments& args) {
 {% if registers.producer %}
     ptx::shrink_registers<PRODUCER_REGISTERS>();
 {% endif %}
-    if (warp == CONSUMER_WARPS && ptx::elect()) produce<Loader>(args);
+    {{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
@@ -82,7 +82,7 @@ DEVICE void take_roles(const Arguments& args) {
 }
 {% if design.has_producer %}
 
-// One thread keeps the ring full, from the block's first tile to its last.
+// {{ "The producer" if design.loading_warps else "One thread" }} keeps the ring full, from the block's first tile to its last.
 template <class Loader>
 DEVICE void produce(const Arguments& args) {
   Loader loader;
@@ -93,6 +93,10 @@ DEVICE void produce(const Arguments& args) {
   while (loader.template load</*WHOLE_TILE=*/{{ registers.loads_whole_tiles | lower }}>(args)) {}
 {% if tiling.multicast %}
   loader.await_peers();
+{% endif %}
+{% if design.gather %}
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();  // a thread must outlive its copies
 {% endif %}
 }
 {% endif %}

@@ -1,20 +1,23 @@
-"""For each family of MMA, plain, fused or reducing, legal schedules that hold every pair of field values."""
+"""For each family of MMA, plain, fused, reducing or indexed, legal schedules with every pair of values."""
 
 import functools
 import itertools
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
+from gemmgen.completion.complete import with_design
 from gemmgen.dtypes import DTYPES
 from gemmgen.language.epilogue import parse_epilogue
 from gemmgen.language.numerics import complete_types
 from gemmgen.language.schedule import Layout, Schedule, Types
 from gemmgen.language.tree import Epilogue
 from gemmgen.lowering.design import Design
+from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.plan import derive
-from gemmgen.lowering.rules import check_design
+from gemmgen.lowering.rules import check_design, check_schedule
 from gemmgen.targets import TARGETS
 from tests.cases.epilogues import FORMULAS, FUSED_FORMULAS, PLAIN_FORMULAS, REDUCING_FORMULAS
 
@@ -211,6 +214,66 @@ FIELDS |= {
         warps=((2, 4), (1, 1), (3, 2)),
     ),
 }
+
+
+def _indexed(mma: str, **fields: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+    """Gathers and groups along K, beside few values of anything that comes after the main loop."""
+    kept = {
+        name: values for name, values in FIELDS[f"fused_{mma}"].items() if name not in ("grouped", "a", "b")
+    }
+    return kept | {
+        "indexing": tuple(_INDEXINGS),
+        "index_dtype": ("int32", "int64"),
+        "epilogue": ("mixed", "gated_outputs", "rows"),
+        "output": ("fp32",),
+        "array_types": (("fp32", "bf16"),),
+        "band": (2,),
+        "steps": (2, 3),
+        "stages": (3, 1),
+        "scheduler": _SCHEDULERS[:4],
+        "cluster": ((1, 1), (2, 1)),
+        **fields,
+    }
+
+
+# Each stands for the groups, the gathered matrix, and the layouts of A and B.
+_INDEXINGS = {
+    "k_groups": ("k", None, "col", "row"),
+    "rows": (None, "a", "row", "col"),
+    "columns": (None, "b", "col", "col"),
+    "k_of_a": (None, "a", "col", "col"),
+    "k_of_b": (None, "b", "row", "row"),
+    "grouped_rows": (True, "a", "row", "row"),
+    "grouped_k_of_a": ("k", "a", "col", "row"),
+    "grouped_k_of_b": ("k", "b", "col", "row"),
+    "repacked_k_groups": ("k", None, "row", "col"),
+}
+FIELDS |= {
+    "indexed_wgmma": _indexed(
+        "wgmma",
+        input=("bf16", "block_fp8", "split"),
+        rows=(128, 48, 256),
+        columns=(32, 8, 96, 256),
+        steps=(2, 3, 4),
+        warps=((4, 1), (8, 1), (8, 2)),
+        cluster=((1, 1), (2, 1), (1, 2)),
+        scheduler=(*_SCHEDULERS[:4], ("balanced", 1, None)),
+    ),
+    "indexed_mma_sync": _indexed(
+        "mma_sync",
+        input=("bf16", "tf32", "int8", "fp64"),
+        chip=(_HOPPER[0], ("sm_80", "none")),
+        warp_tile=((32, 32), (16, 48)),
+        warps=((2, 2), (1, 3)),
+    ),
+    "indexed_simt": _indexed(
+        "simt",
+        input=("fp32", "int8"),
+        thread_tile=((4, 4), (6, 4)),
+        lanes=((8, 4),),
+        warps=((2, 2), (1, 3)),
+    ),
+}
 _ENABLING = (
     "rows",
     "columns",
@@ -226,6 +289,7 @@ _ENABLING = (
     "swap_ab",
     "input",
     "array_types",
+    "indexing",
 )
 
 
@@ -235,7 +299,7 @@ def _epilogue(name: str, grouped: bool) -> Epilogue:
 
 
 def family_fields(family: str) -> Choice:
-    return {"family": family, "mma": family.removeprefix("fused_").removeprefix("reducing_")}
+    return {"family": family, "mma": next(name for name in FAMILIES if family.endswith(name))}
 
 
 @functools.cache
@@ -268,8 +332,15 @@ def _tile(choice: Choice) -> tuple[int, int, int]:
     return (*((columns, rows) if choice["swap_ab"] else (rows, columns)), depth * choice["steps"])
 
 
+def _indexing(choice: Choice) -> tuple[Any, ...]:
+    if "indexing" in choice:
+        return _INDEXINGS[choice["indexing"]]
+    return choice.get("grouped") or None, None, choice["a"], choice["b"]
+
+
 def design_of(choice: Choice) -> Design:
     turn = -1 if choice["swap_ab"] else 1
+    grouped, gather, *layouts = _indexing(choice)
     same = ("mma", "stages", "cluster", "swap_ab", "alignment", "max_sms", "batch_invariant")
     return Design(
         **{name: choice[name] for name in same},
@@ -280,13 +351,15 @@ def design_of(choice: Choice) -> Design:
         tile=_tile(choice),
         warps=choice["warps"][::turn],
         thread_tile=choice.get("thread_tile", ())[::turn] or None,
-        layout=Layout(choice["a"], choice["b"], choice["out"]),
+        layout=Layout(*layouts, choice["out"]),
         scheduler=choice["scheduler"][0],
         split_k=choice["scheduler"][1],
         raster=choice["band"] * choice["cluster"][choice["swap_ab"]],
-        epilogue=_epilogue(choice["epilogue"], choice.get("grouped", False)),
+        epilogue=_epilogue(choice["epilogue"], bool(grouped)),
         scaling="block" if choice["input"] == "block_fp8" else None,
-        grouped=choice.get("grouped") or None,
+        grouped=grouped,
+        gather=gather,
+        index_dtype=gather and choice["index_dtype"],
     )
 
 
@@ -295,11 +368,11 @@ def file_form(choice: Choice) -> dict[str, Any]:
     design = design_of(choice)
     types, sizes = design.dtype, ("tile", "warps", "cluster", "thread_tile")
     plain = ("mma", "precision", "stages", "warp_specialization", "scheduler", "split_k", "raster", "swap_ab")
-    optional = ("alignment", "max_sms", "batch_invariant", "scaling", "grouped")
+    optional = ("alignment", "max_sms", "batch_invariant", "scaling", "grouped", "gather", "index_dtype")
     return {
         "arch": design.target.arch,
         "dtype": {"a": types.a, "b": types.b, "acc": types.acc, "out": types.out, **dict(types.arrays)},
-        "layout": {name: choice[name] for name in ("a", "b", "out")},
+        "layout": asdict(design.layout),
         "epilogue": design.epilogue.text,
         **{name: list(size) for name in sizes if (size := getattr(design, name))},
         **{name: getattr(design, name) for name in plain},
@@ -311,7 +384,11 @@ def is_legal(choice: Choice) -> bool:
     design = design_of(choice)
     if design.family.obstacle(design.dtype, design.precision, design.target) or check_design(design):
         return False
-    if design.grouped and design.layout.out == "col":
+    if design.cuts_rows and design.layout.out == "col":
+        return False
+    if "indexing" in choice and check_schedule(
+        with_design(Schedule(design.dtype, arch=choice["chip"][0]), design)
+    ):
         return False
     return derive(design).tiling.reduction == choice["scheduler"][2]
 

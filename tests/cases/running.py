@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen import DeviceArray, Kernel, load
+from gemmgen import DeviceArray, Kernel, load, take
 from gemmgen.manifest.format import COUNTER_BYTES, OUTPUT_KINDS, SCALE_BLOCK, OperandEntry
 from gemmgen.runtime import driver
 from gemmgen.runtime.context import on_device
@@ -42,9 +42,7 @@ def dirty_workspace(size: int) -> DeviceArray:
     return workspace
 
 
-def launch(
-    kernel: Kernel, a: DeviceArray, b: DeviceArray, out: DeviceArray | None = None, **operands: Any
-) -> None:
+def launch(kernel: Kernel, a: Any, b: Any, out: DeviceArray | None = None, **operands: Any) -> None:
     """With a dirty workspace of exactly the size asked for, whose counters must be left clear."""
     size = kernel.workspace_size(a, b, out=out, **operands)
     if not size:
@@ -72,11 +70,20 @@ class _Case:
         self.kernel, self.manifest = kernel, kernel.artifact.manifest
         self.chance = np.random.default_rng(seed)
         self.forms: dict[str, str] = {}
+        self.cut = kernel.schedule.cut
         if self.manifest.gated and self.manifest.block_scaled:
             problem = replace(problem, n=_blocks(problem.n) * SCALE_BLOCK)
         if self.manifest.gated and kernel.schedule.alignment == "16" and self.manifest.b.layout == "row":
             problem = replace(problem, n=problem.n + -problem.n % 16)  # up must be aligned too
-        if self.manifest.grouped:
+        if self.manifest.gather:
+            shared = [name for name in problem.shared if name not in ("a", "b")]
+            problem = replace(problem, shared=(*shared, self.manifest.gather))
+        if self.cut == "k":
+            groups = max(problem.batch or 0, _FEWEST_GROUPS)
+            depth = problem.k * max(2, groups // 2)
+            problem = replace(problem, k=depth, batch=groups, shared=("a", "b"))
+            self.offsets = self.routing(depth, groups) if offsets is None else np.array(offsets)
+        elif self.cut:
             rows, groups = problem.m * (problem.batch or 1), max(problem.batch or 0, _FEWEST_GROUPS)
             if any(each.kind == "matrix" and each.batched for each in self.manifest.operands):
                 groups = _FEWEST_GROUPS  # each has an array as large as the whole output
@@ -123,13 +130,33 @@ class _Case:
             return array.fill(2.0 ** self.chance.integers(-1, 2, shape))
         return array.fill_integers(self.chance)
 
+    def factor(self, name: str, rows: int, columns: int) -> tuple[Any, np.ndarray]:
+        """And its values. A gathered one has repeated lines, and a few that its source lacks."""
+        stored = getattr(self.manifest, name)
+        if name != self.manifest.gather:
+            array = self.matrix(name, (*self.batch(name), rows, columns), stored.dtype, stored.layout)
+            return array.upload(), array.values()
+        count, length = (rows, columns) if stored.layout == "row" else (columns, rows)
+        lines, dtype = int(self.chance.integers(1, 2 * count + 2)), self.manifest.index_dtype
+        source = self.matrix(name, (lines, length), stored.dtype, "row")
+        bounds = np.iinfo(dtype)
+        wrong = [-1, lines, bounds.min, bounds.max, *([2**32, -(2**32)] if dtype == "int64" else [])]
+        is_wrong = self.chance.random(count) < 0.1
+        right = self.chance.integers(lines, size=count)
+        index = GuardedArray((count,), dtype, form=self.vector_form())
+        index.fill(np.where(is_wrong, self.chance.choice(wrong, count), right))
+        taken, values = take(source.upload(), index.upload()), source.values()[right] * ~is_wrong[:, None]
+        return (taken, values) if stored.layout == "row" else (taken.T, values.T)
+
+    def vector_form(self) -> str:
+        return str(self.chance.choice(["dense", "stepped", "backwards"]))
+
     def factors(self) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
         """The arguments that make the product, and the values of its factors once they are scaled."""
         manifest, m, k = self.manifest, self.problem.m, self.problem.k
         n = self.problem.n * (1 + manifest.gated)
-        a = self.matrix("a", (*self.batch("a"), m, k), manifest.a.dtype, manifest.a.layout)
-        b = self.matrix("b", (*self.batch("b"), k, n), manifest.b.dtype, manifest.b.layout)
-        given, left, right = {"a": a.upload(), "b": b.upload()}, a.values(), b.values()
+        (a, left), (b, right) = self.factor("a", m, k), self.factor("b", k, n)
+        given = {"a": a, "b": b}
         if manifest.block_scaled:
             of_a = self.scales("a_scales", (*self.batch("a"), m, _blocks(k)))
             of_b = self.scales("b_scales", (*self.batch("b"), _blocks(k), _blocks(n)))
@@ -137,10 +164,8 @@ class _Case:
             left *= of_a.values().repeat(SCALE_BLOCK, -1)[..., :k]
             right *= of_b.values().repeat(SCALE_BLOCK, -1).repeat(SCALE_BLOCK, -2)[..., :k, :n]
         if manifest.grouped:
-            form = str(self.chance.choice(["dense", "stepped", "backwards"]))
-            given["offsets"] = (
-                GuardedArray(self.offsets.shape, "int32", form=form).fill(self.offsets).upload()
-            )
+            offsets = GuardedArray(self.offsets.shape, "int32", form=self.vector_form())
+            given["offsets"] = offsets.fill(self.offsets).upload()
         return given, left, right
 
     def output(self, name: str) -> GuardedArray:
@@ -165,14 +190,17 @@ class _Case:
         found = BY_CANONICAL_TEXT[self.kernel.schedule.epilogue.text].compute(*sums, **values)
         return found if isinstance(found, dict) else {"out": found}
 
+    def spans(self, size: int) -> list[slice]:
+        """An offset counts as no less than the one before it, and no more than the size that it cuts."""
+        ends = np.maximum.accumulate(np.clip(self.offsets, 0, size))
+        return list(map(slice, [0, *ends], ends))
+
     def grouped_results(
         self, left: np.ndarray, right: np.ndarray, values: dict[str, Any], outputs: dict[str, GuardedArray]
     ) -> dict[str, Any]:
-        """An offset counts as no less than the one before it, and no more than the rows."""
         results = {name: array.host.astype(np.float64) for name, array in outputs.items()}
         of_groups = {x.name for x in self.manifest.operands if x.kind in ("column_output", "single_output")}
-        ends = np.maximum.accumulate(np.clip(self.offsets, 0, len(left)))
-        for group, rows in enumerate(map(slice, [0, *ends], ends)):
+        for group, rows in enumerate(self.spans(len(left))):
             own = {}
             for operand in (each for each in self.manifest.operands if each.name in values):
                 value = values[operand.name][group] if operand.batched else values[operand.name]
@@ -181,6 +209,9 @@ class _Case:
                 target = results[name][group if name in of_groups else rows]
                 target[...] = result.reshape(target.shape)
         return results
+
+    def may_replace_out(self, operand: OperandEntry) -> bool:
+        return not self.cut or operand.batched == (self.cut == "k")
 
     def run(self) -> None:
         problem, manifest = self.problem, self.manifest
@@ -193,7 +224,7 @@ class _Case:
             name, fits = operand.name, "out" in outputs and operand.dtype == manifest.out.dtype
             if operand.kind == "scalar":
                 values[name] = given[name] = {"alpha": ALPHA, "beta": problem.beta}[name]
-            elif name == "c" and problem.in_place and fits and not (manifest.grouped and operand.batched):
+            elif name == "c" and problem.in_place and fits and self.may_replace_out(operand):
                 values[name] = outputs["out"].fill_integers(self.chance).values()
             else:
                 array, values[name] = self.operand(operand)
@@ -201,7 +232,9 @@ class _Case:
                 given[name] = (array.fill(np.nan) if unread else array).upload()
         given |= {name: array.upload() for name, array in outputs.items()}
         launch(self.kernel, **(dict.fromkeys(values, given.get("out")) | given))
-        if manifest.grouped:
+        if self.cut == "k":
+            results = self.results(np.stack([left[:, k] @ right[k] for k in self.spans(len(right))]), values)
+        elif self.cut:
             results = self.grouped_results(left, right, values, outputs)
         else:
             results = self.results(left @ right, values)

@@ -58,6 +58,22 @@ STRUCTURES = {
     "groups": structure(
         "gated_biases", "128x128x64", "cooperative", "persistent", grouped=True, cluster="1x2"
     ),
+    "gathered_rows": structure(
+        "gated_outputs", "128x256x64", "cooperative", "persistent", gather="a", grouped=True
+    ),
+    "gathered_k": structure(
+        "mixed",
+        "128x128x64",
+        "pingpong",
+        "persistent",
+        gather="b",
+        grouped="k",
+        layout=_ACROSS_K,
+        cluster="1x2",
+    ),
+    "groups_along_k": structure(
+        "mixed", "128x256x64", "cooperative", "persistent", grouped="k", layout=_ACROSS_K, cluster="2x1"
+    ),
     "mma_sync_on_tma": structure(
         "residual", "64x64x16", "cooperative", "persistent", **typed("fp64"), cluster="2x1"
     ),

@@ -65,6 +65,11 @@ def _grouped(x, w, offsets, bias):
     return np.einsum("mk,mnk->mn", x, w[groups]) + bias[groups]
 
 
+def _gathered_groups(dy, x, index, offsets):
+    spans = map(slice, [0, *offsets.astype(int)], offsets.astype(int))
+    return np.stack([dy[span].T @ x[index.astype(int)][span] for span in spans])
+
+
 SEVERAL = {"pre": "alpha * acc + bias[n]", "out": "relu(pre) + c[m, n]", "best[m]": "argmax(out)"}
 REDUCED = "columns[n]: sum(acc); blocks[m, n // 16]: max(acc); peak[0]: max(acc)"
 FORMS = {
@@ -89,6 +94,21 @@ FORMS = {
             x, w.mT, offsets, epilogue="acc + bias[group, n]", bias=bias
         ),
         _grouped,
+    ),
+    "gathered_groups": Form(
+        lambda m: [
+            integers(m, N),
+            integers(11, K),
+            np.arange(m, dtype=np.int32) % 11,
+            np.array([5, 5, m], np.int32),
+        ],
+        lambda _, dy, x, index, offsets: gemmgen.grouped_matmul(dy.T, gemmgen.take(x, index), offsets),
+        _gathered_groups,
+    ),
+    "gathered_columns": Form(
+        lambda m: [*_factors(m), np.array([3, 3, 40, 0, 9], np.int32)],
+        lambda _, x, w, index: gemmgen.matmul(x, gemmgen.take(w, index).T),
+        lambda x, w, index: x @ w[index.astype(int)].T,
     ),
     "fp32_out": Form(
         _factors,
@@ -135,4 +155,4 @@ FORMS = {
     ),
 }
 # Each kernel takes seconds to build for the emulator, so only a GPU runs the other forms.
-EMULATED = ("plain", "several", "grouped")
+EMULATED = ("plain", "several", "grouped", "gathered_groups")

@@ -38,6 +38,7 @@ ARRAYS = {
     "sw": (np.float32, (1, 1)),
     "experts": (ml_dtypes.bfloat16, (2, K, N)),
     "biases": (ml_dtypes.bfloat16, (2, N)),
+    "index": (np.int32, (M,)),
 }
 # The same for C.
 C_PRELUDE = """

@@ -17,6 +17,7 @@ inline T shuffle(T value, int lane) {
   memcpy(&value, &bits, sizeof value);
   return value;
 }
+using machine::count_lanes;
 template <int ID, int COUNT>
 inline void sync_threads() { machine::sync_threads(ID, COUNT); }
 inline void cluster_arrive_relaxed() { cluster_arrive(); }
@@ -57,8 +58,11 @@ inline void store_two_matrices(u32 address, u32 a, u32 b) { store_matrices<TRANS
 template <bool TRANSPOSE>
 inline void load_matrices(u32 (&words)[4], u32 address) { machine::load_matrices(address, words, TRANSPOSE); }
 
-using machine::commit_copies, machine::copy_chunk;
+using machine::arrive_after_copies, machine::commit_copies, machine::copy_chunk;
 
+inline void copy_or_clear_chunk(u32 target, const void* source, bool is_cleared) {
+  copy_chunk(target, source, is_cleared ? 0 : sizeof(Chunk));
+}
 template <int PENDING>
 inline void wait_for_copies() { machine::wait_for_copies(PENDING); }
 

@@ -17,6 +17,7 @@ struct Kernel {
 u32 thread_index(), block_index(), block_count();
 void sync_warp(), sync_block(), sync_threads(u32 id, u32 count);
 u64 shuffle(u64 value, u32 lane);
+u32 count_lanes(bool holds);
 bool elect();
 void cluster_arrive(), cluster_wait();
 void set_registers(u32 count, bool grow);
@@ -31,6 +32,7 @@ u32 atomic_add(const u32* counter, u32 amount);
 void store_matrices(u32 address, const u32* registers, u32 count, bool transpose);
 void load_matrices(u32 address, u32* registers, bool transpose);
 void copy_chunk(u32 target, const void* source, u32 bytes), commit_copies(), wait_for_copies(u32 pending);
+void arrive_after_copies(u32 barrier);
 void init_barrier(u32 barrier, u32 arrivals), arrive(u32 barrier, u32 bytes), arrive_remotely(u32 barrier);
 void wait(u32 barrier, u32 parity);
 

@@ -131,9 +131,20 @@ void copy_chunk(u32 target, const void* source, u32 bytes) {
   if (bytes) require_previous_kernel(), global_bytes(u64(source), bytes);
   u8* const chunk = shared_bytes(own_block(), own_offset(target), CHUNK, CHUNK);
   memset(chunk, GARBAGE, CHUNK);
-  own_block().copies[self->index].issue([=] {
+  own_block().copies[self->index].issue([=, &block = own_block()] {
+    block.landed[(chunk - block.memory.data()) / CHUNK] = ++block.landed_copies;
     memset(chunk, 0, CHUNK);
     if (bytes) memcpy(chunk, source, bytes);
+  });
+}
+
+// The copies land when the arrival does, at some later time, unless a wait demands them sooner.
+void arrive_after_copies(u32 barrier) {
+  Block& block = own_block();
+  Groups& copies = block.copies[self->index];
+  send(block, [&block, &copies, end = copies.issued, offset = own_offset(barrier)] {
+    copies.run_until(end);
+    signal(block, offset, 1, 0);
   });
 }
 

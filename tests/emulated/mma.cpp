@@ -130,6 +130,10 @@ void mma_fence() {
 void mma(MmaShape shape, void* d, u64 left, u64 right, bool accumulate) {
   converge("wgmma", (left * 0x10001 + right) * 2 + accumulate, u64(d), [&](const u64* offered) {
     if (!self->warp->mma_fenced) fail("issues wgmma with no wgmma.fence before it");
+    for (const u64 descriptor : {left, right})  // an operand's first chunk stands for all of it
+      if (const u32 chunk = descriptor % 0x4000 - SHARED_START / CHUNK;
+          chunk < own_block().landed.size() && own_block().landed[chunk] > self->fenced_copies)
+        fail("wgmma reads copies of cp.async that no proxy fence has followed");
     Results registers;
     memcpy(registers.data(), offered, sizeof registers);
     self->warp->mmas.issue([=] { multiply_tiles(shape, registers, left, right, accumulate); });

@@ -30,8 +30,11 @@ struct Groups {
   void issue(std::function<void()> job) { jobs.push_back(std::move(job)), ++issued; }
   void commit() { ends.push_back(issued); }
   u64 due(u32 pending) const { return ends.size() > pending ? ends[ends.size() - pending - 1] : 0; }
+  void run_until(u64 end) {
+    for (; issued - jobs.size() < end; jobs.pop_front()) jobs.front()();
+  }
   void complete(u32 pending) {
-    for (const u64 end = due(pending); issued - jobs.size() < end; jobs.pop_front()) jobs.front()();
+    run_until(due(pending));
     while (ends.size() > pending) ends.pop_front();
   }
 };
@@ -41,6 +44,7 @@ struct Thread {
   const u32* word = nullptr;
   u32 value = 0;
   bool exited = false, saw_previous_kernel = false, in_cluster_barrier = false;
+  u32 fenced_copies = 0;  // of its block's, that had landed at its last proxy fence
   u32 index = 0, cluster_round = 0, atomics = 0, fences = 0, awaited_barrier = 0;
   const char* awaited = "";
   struct Fiber* fiber = nullptr;
@@ -83,6 +87,8 @@ struct Block {
   u32 mmas_issued = 0;
   std::vector<u8> memory;
   std::vector<u16> unfenced;  // writes to each chunk
+  u32 landed_copies = 0;
+  std::vector<u32> landed;  // that count, when cp.async last wrote each chunk
   std::vector<std::pair<const Thread*, u32>> readers;  // the last of each chunk, and its proxy fences until then
   std::map<u32, Barrier> barriers;
   std::map<u32, Groups> stores, copies;  // by thread

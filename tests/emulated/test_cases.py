@@ -29,8 +29,8 @@ from tests.emulated.device import SM_COUNT
 
 
 def sample():
-    """Every eighth of the pairs' schedules, unless it reduces, and any that adds a value to its family."""
-    names = [name for name in list(CHOICES)[::8] if not name.startswith("reducing_")]
+    """Every eighth of the pairs' schedules, if plain or fused, and any that adds a value to its family."""
+    names = [name for name in list(CHOICES)[::8] if not name.startswith(("reducing_", "indexed_"))]
     seen = {(CHOICES[name]["family"], item) for name in names for item in CHOICES[name].items()}
     for name, choice in CHOICES.items():
         if new := {(choice["family"], item) for item in choice.items()} - seen:
@@ -46,6 +46,8 @@ EMULATED = list(SCHEDULES) if EVERYTHING else sample()
 SHORT_LISTS = {
     ("default-", "shipped-"): ("above_tile", "ring_laps", "misaligned"),
     ("reducing_",): ("one", "odd_tiles", "negative_strides", "short_rounds"),
+    ("indexed_",): ("no_depth", "ring_laps", "odd_tiles", "negative_strides"),
+    ("gathered_", "groups_along_k"): ("one", "ring_laps", "misaligned", "short_rounds"),
 }
 
 

@@ -152,7 +152,7 @@ REFUSALS = {
     "needs offsets": lambda: grouped(None),
     "no leading 0": lambda: grouped(ends(3)),
     "must be int32, but is int64": lambda: grouped(DeviceArray.from_numpy(np.zeros(2, np.int64))),
-    r"b of shape \(groups, K, N\)": lambda: grouped(ends(), b=(8, 8)),
+    r"b of shape \(groups, K, N\)": lambda: grouped_matmul(empty(2, 8, 8), empty(2, 8, 8), ends()),
     "use out: row": lambda: grouped(ends(), out=empty(8, 8).T),
     "leading `group` index": lambda: grouped(ends(), epilogue="bias", bias=empty(2, 8)),
     "takes no offsets": lambda: gemmgen.compile("gemm_bf16")(empty(8, 8), empty(2, 8, 8).T, offsets=ends()),

@@ -85,6 +85,7 @@ void start_cluster(u32 index) {
     block.delay = random_below(2) * random_below(64);
     block.memory.assign(launch.shared_bytes, GARBAGE);
     block.unfenced.resize(launch.shared_bytes / CHUNK + 1);
+    block.landed.resize(block.unfenced.size());
     block.readers.resize(block.unfenced.size());
     block.warps.resize(block.live_warps = launch.threads / WARP);
     for (u32 thread = 0; thread < launch.threads; ++thread) {
@@ -283,6 +284,11 @@ u32 block_count() { return launch.blocks; }
 
 void sync_warp() { converge("syncwarp"); }
 u64 shuffle(u64 value, u32 lane) { return converge("shfl", 0, value)[lane % WARP]; }
+
+u32 count_lanes(bool holds) {
+  const u64* const votes = converge("vote", 0, holds);
+  return std::accumulate(votes, votes + WARP, 0u);
+}
 
 bool elect() {
   converge("elect");

@@ -60,6 +60,7 @@ void load_into(Block& block, u32 target, const Map& map, int x, int y, int z, u3
 void fence_async() {
   for (const u32 chunk : self->unfenced) --own_block().unfenced[chunk];
   self->unfenced.clear(), ++self->fences;
+  self->fenced_copies = own_block().landed_copies;
 }
 
 void check_map(const void* map) { read_map(map, 0); }

@@ -32,7 +32,7 @@ def verdicts(tmp_path):
 
     def judge(lines):
         path = tmp_path / "s.yaml"
-        text = lines if re.search("d.?type:", lines, re.IGNORECASE) else f"{lines}\ndtype: bf16"
+        text = lines if re.search("(?<!index.)d.?type:", lines, re.IGNORECASE) else f"{lines}\ndtype: bf16"
         path.write_text(text, encoding="utf-8")
         valid = VALIDATOR.is_valid(yaml.safe_load(text))
         try:

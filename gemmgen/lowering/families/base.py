@@ -56,6 +56,14 @@ class Family(ABC):
             return f"{target.arch} has no tensor cores for FP8"
         return None
 
+    def loading_obstacle(self, schedule: Schedule) -> str | None:
+        """Says why the family cannot read the operands as a gather, or groups along K, leave them."""
+        dtype, is_split = schedule.dtype.a, schedule.precision == "split"
+        if schedule.picks_along_k and (is_split or not self.transposes(DTYPES[dtype].size)):
+            what = "precision: split stores its terms" if is_split else f"{self.name} reads {dtype}"
+            return f"{what} only along K, where neither offsets nor an index can choose single elements"
+        return None
+
     def instruction(self, dtype: str) -> tuple[int, str]:
         """Returns the K of one instruction, and the key of its rate in `Target.flops`."""
         depth = FP64_DEPTH if dtype == "fp64" else MMA_BYTES // DTYPES[dtype].size

@@ -27,6 +27,11 @@ class Wgmma(base.Family):
         cause = super().obstacle(types, precision, target)
         return cause or ("wgmma has no fp64" if types.a == "fp64" else None)
 
+    def loading_obstacle(self, schedule: Schedule) -> str | None:
+        if schedule.gathered and schedule.precision == "tf32":
+            return "wgmma would truncate a gathered operand, which does not pass TMA's rounding to tf32"
+        return super().loading_obstacle(schedule)
+
     def transposes(self, size: int) -> bool:
         return size == 2
 

@@ -18,6 +18,7 @@ CUTE_VALUES: dict[str, tuple[object, ...]] = {
     "batch_invariant": (False,),
     "scaling": ("none",),
     "grouped": (False,),
+    "gather": ("none",),
 }
 _INPUTS = ("fp16", "bf16", *FP8)
 _ARRAYS = ("fp16", "bf16", "fp32")

@@ -61,7 +61,21 @@ def _balance(design: Design) -> Objections:
 def _groups(design: Design) -> Objections:
     if design.grouped and design.scheduler not in GROUPED_SCHEDULERS:
         cause = f"{design.scheduler} needs the number of tiles, which for groups only the device knows"
+        if design.cuts_k:
+            cause = f"{design.scheduler} takes all tiles to be equally deep, which groups along K are not"
         yield "scheduler", f"{cause}; use persistent"
+
+
+def _gather(design: Design) -> Objections:
+    if not design.gather:
+        return
+    if design.loader == "tma" and not design.has_producer:
+        yield "warp_specialization", f"with {design.mma}, a gather takes producer warps; use cooperative"
+    axis = int(design.gather == "a")  # along which blocks would share the gathered tile
+    if design.cluster[axis] > 1:
+        legal = [1 if each == axis else design.cluster[each] for each in (0, 1)]
+        cause = f"blocks along {'MN'[axis]} would share {design.gather}, but a gather cannot be multicast"
+        yield "cluster", f"{cause}; {legal} would work"
 
 
 def _scaling(design: Design) -> Objections:
@@ -98,6 +112,8 @@ def _alignment(design: Design) -> Objections:
     causes = design.repack_causes if design.alignment == "16" else ()
     if "split" in causes:
         yield "alignment", "precision: split always repacks its operands; use any"
+    elif "groups" in causes and design.cuts_k:
+        yield "alignment", "groups along K always repack this layout; use any, or layout: {a: col, b: row}"
     elif "groups" in causes:
         yield "alignment", "a grouped product always repacks a column-major A; use any, or layout: {a: row}"
     elif "type" in causes:
@@ -110,6 +126,7 @@ FIELD_RULES = (
     _split,
     _balance,
     _groups,
+    _gather,
     _scaling,
     _residency,
     _invariance,

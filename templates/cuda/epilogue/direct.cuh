@@ -22,7 +22,7 @@ class Writer {
   DEVICE static void store(const Arguments& args, const Packed<T>& packed, const Work& work, Warp warp, int subtile) {
     const Corner corner(work, warp, subtile);
     const int length = OUT_TRANSPOSED ? args.rows : args.columns;
-    const int lines = {{ "work.end" if design.grouped else "OUT_TRANSPOSED ? args.columns : args.rows" }};
+    const int lines = {{ "work.end" if design.cuts_rows else "OUT_TRANSPOSED ? args.columns : args.rows" }};
 #pragma unroll
     for (int i = 0; i < MICROTILE_VALUES; ++i) {
       const int x = corner.x + (OUT_TRANSPOSED ? microtile_row(i) : microtile_column(i));

@@ -100,7 +100,7 @@ class Epilogue {
   }
 
   DEVICE bool is_result(const Work& work, int fragment, int m, int n) const {
-    const int m_end = {{ "work.end" if design.grouped else "args.columns" if design.swap_ab else "args.rows" }}, n_end = args.{{ "rows" if design.swap_ab else "columns" }};
+    const int m_end = {{ "work.end" if design.cuts_rows else "args.columns" if design.swap_ab else "args.rows" }}, n_end = args.{{ "rows" if design.swap_ab else "columns" }};
     return warp.out_row(fragment) < OUT_ROWS && m < m_end && n < n_end{{ " && %s - work.column < work.width" % design.oriented("mn")[1] if tiling.scheduler == "balanced" }};
   }
 

@@ -27,45 +27,42 @@ DEVICE auto combine_parts(const void* array, i64 first, i64 stride, i64 parts, u
   }
   return Reducer::result(state);
 }
-{% if design.grouped %}
+{% if design.cuts_rows %}
 
-// Walks through the groups as the scheduler does, and stops at the one for which is_wanted(group, end) holds.
-struct Group {
-  int number = -1, start = 0, end = 0;
-
-  template <typename Test>
-  DEVICE Group(const i32* offsets, i64 step, int groups, int rows, Test is_wanted) {
-    do {
-      const int offset = ptx::load_global(offsets + ++number * step);
-      start = end;
-      if (offset > start) end = smaller(offset, rows);
-    } while (number + 1 < groups && !is_wanted(number, end));
-  }
-};
+// Returns the group of a row, or the last if it has none. The warp's lanes have neighbouring rows, in order.
+DEVICE int group_of(const Offsets& offsets, int row) {
+  const int first_row = ptx::shuffle(row, 0);
+  int group = 0;
+  while (group + 32 < offsets.count && !ptx::count_lanes(offsets.at(group + lane()) > first_row)) group += 32;
+  while (group + 1 < offsets.count && offsets.at(group) <= row) ++group;
+  return group;
+}
 {% endif %}
 {% for finisher in plan.finishers %}
 {% set index = {"row": "m", "column": "n"}.get(finisher.kind, "index") %}
-{% set member = "group.number" if design.grouped else "batch" %}
+{% set member = "group" if design.cuts_rows and finisher.kind == "row" else "batch" %}
 {% set declarations %}{% for each in finisher.parameters %}{{ declaration(each, "") }};{% endfor %}{% endset %}
 
 extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol }}(
 {{ declarations.split(";")[:-1] | listed(4) }}) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
+{% if design.cuts_rows %}
+  const Offsets all{offsets, offsets_step, groups, rows_of_a};
+{% endif %}
   const u32 width = FINISH_THREADS / depth, across = (count - 1) / width + 1;
   for (u64 block = ptx::block_index(); block < u64(across) * batches; block += ptx::block_count()) {
     const int batch = batches > 1 ? block / across : 0;
     const int {{ index }} = (block - u64(batch) * across) * width + ptx::thread_index() % width;
-{% if design.grouped and finisher.kind == "row" %}
-    const Group group(offsets, offsets_step, groups, rows_of_a, [&](int, int end) { return m < end; });
-{% elif design.grouped %}
-    const Group group(offsets, offsets_step, groups, rows_of_a, [&](int number, int) { return number == batch; });
-    const i64 m_first = group.start / {{ m_part }} + batch;
-    const i64 m_count = (group.end - group.start + {{ m_part }} - 1) / {{ m_part }};
+{% if design.cuts_rows and finisher.kind == "row" %}
+    const int end = all.start_of(groups){{ ", group = group_of(all, m)" if finisher.inputs | selectattr("batched") | list }};
+{% elif design.cuts_rows %}
+    const int start = all.start_of(batch), end = larger(all.at(batch), start);
+    const i64 m_first = start / {{ m_part }} + batch, m_count = (end - start + {{ m_part }} - 1) / {{ m_part }};
 {% elif finisher.kind != "row" %}
     const i64 m_first = i64(batch) * m_parts, m_count = m_parts;
 {% endif %}
-    const bool inside = {{ index }} < {{ "group.end" if design.grouped and finisher.kind == "row" else "count" }};
+    const bool inside = {{ index }} < {{ "end" if design.cuts_rows and finisher.kind == "row" else "count" }};
 {% set first, parts = {"row": ("i64(batch) * n_parts * count + m", "n_parts"), "column": ("m_first * count + n", "m_count")}.get(finisher.kind, ("m_first * n_parts", "m_count * n_parts")) %}
     const i64 first = {{ first }}, parts = inside ? {{ parts }} : 0;
 {% for each in finisher.reductions %}

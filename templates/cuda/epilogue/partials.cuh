@@ -21,7 +21,7 @@ class Partials {
 
     const u32 row_part = u32(region.row) / MICROTILE_ROWS;
     const u32 column_part = {{ "work.across * CLUSTER_ACROSS + rank_across()" if is_balanced else "u32(region.column) / OUT_WARP_COLUMNS" }};
-{% if design.grouped %}
+{% if design.cuts_rows %}
     const i64 m_part = {{ m_part }} + work.batch, n_part = {{ n_part }};  // each group starts a part of its own
 {% else %}
     const i64 m_part = i64(work.batch) * args.m_parts + {{ m_part }}, n_part = i64(work.batch) * args.n_parts + {{ n_part }};

@@ -44,7 +44,7 @@ class Writer {
     const int length =
         smaller(OUT_TRANSPOSED ? MICROTILE_ROWS : width, (OUT_TRANSPOSED ? args.rows : args.columns) - corner.x);
     const int lines =
-        smaller(OUT_TRANSPOSED ? width : MICROTILE_ROWS, {{ "work.end" if design.grouped else "(OUT_TRANSPOSED ? args.columns : args.rows)" }} - corner.y);
+        smaller(OUT_TRANSPOSED ? width : MICROTILE_ROWS, {{ "work.end" if design.cuts_rows else "(OUT_TRANSPOSED ? args.columns : args.rows)" }} - corner.y);
     // TMA too clips a line only to a whole chunk, and would overrun a ragged end.
     const bool in_chunks = args.*To::ALIGNED && length % PER_CHUNK == 0;
     const auto copy_all = [&] {
@@ -59,14 +59,14 @@ class Writer {
     ptx::fence_async();
     ptx::sync_warp();
     if (length > 0 && lines > 0 && warp.out_row(subtile_fragment(subtile)) < OUT_ROWS) {
-{% if design.grouped %}
+{% if design.cuts_rows %}
       // TMA knows where the matrix ends, but not where a group does.
       if (!in_chunks || width != SUBTILE_COLUMNS || lines < Buffer<T>::LINES) copy_all();
 {% else %}
       if (!in_chunks || width != SUBTILE_COLUMNS) copy_all();
 {% endif %}
       else if (ptx::elect())
-        ptx::tma_store(buffer.start, args.*To::MAP, corner.x, corner.y, {{ 0 if design.grouped else "work.batch" }}, args.out_policy);
+        ptx::tma_store(buffer.start, args.*To::MAP, corner.x, corner.y, {{ 0 if design.cuts_rows else "work.batch" }}, args.out_policy);
     }
     if (ptx::elect()) ptx::commit_stores();  // a group for every buffer, even an empty one
 {% else %}

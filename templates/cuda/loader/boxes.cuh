@@ -5,12 +5,11 @@ struct Source {
 };
 
 {% macro edge_map(side, tile) %}{{ "args.%s_edge_map" % side if tile.has_edge else "nullptr" }}{% endmacro %}
-DEVICE Source source_of(const Arguments& args, Left) {
-  return {args.left_map, {{ edge_map("left", memory.left) }}, args.rows, OUT_ROWS};
+{% for side, tile, size in (("left", memory.left, "rows"), ("right", memory.right, "columns")) if not tile.is_gathered %}
+DEVICE Source source_of(const Arguments& args, {{ side | capitalize }}) {
+  return {args.{{ side }}_map, {{ edge_map(side, tile) }}, args.{{ size }}, OUT_{{ size | upper }}};
 }
-DEVICE Source source_of(const Arguments& args, Right) {
-  return {args.right_map, {{ edge_map("right", memory.right) }}, args.columns, OUT_COLUMNS};
-}
+{% endfor %}
 
 // The boxes of one tile. TMA fills a line past the matrix several times slower than it fetches one, so the box that
 // the matrix's end cuts short comes through a map of just the lines that are left. A box beyond the end fetches

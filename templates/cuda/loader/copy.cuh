@@ -1,6 +1,7 @@
 {% set asynchronous = "cp_async" in design.target.features %}
 {% set sides = [("left", "Left", "row"), ("right", "Right", "column")] %}
 {% set sides = sides + [("up", "Left, true", "row") if design.swap_ab else ("up", "Right, true", "column")] if gated else sides %}
+{% set gathered = ("left" if design.gathers[0] else "right") if design.gather %}
 // An operand in global memory: `lines` lines of `length` elements. Strides count bytes.
 struct Source {
   const u8* data;
@@ -25,19 +26,11 @@ class Copier {
   const u8* first;
   i64 ld;
   int elements_left, lines_left;  // in the matrix, from the first chunk on
+{% if design.cuts_k %}
+  int lines_before;  // the group's first
+{% endif %}
 {% if not asynchronous %}
   Chunk fetched[PASSES];
-
-  DEVICE static Chunk fetch(const u8* source, int bytes) {
-    if (bytes == sizeof(Chunk)) return ptx::load_global(reinterpret_cast<const Chunk*>(source));
-    u64 low = 0, high = 0;
-#pragma unroll 1
-    for (int i = bytes - 1; i >= 0; --i) {
-      high = high << 8 | low >> 56;
-      low = low << 8 | ptx::load_global(source + i);
-    }
-    return bit_cast<Chunk>(Vector<u64, 2>{low, high});
-  }
 {% endif %}
 
   // Calls visit(pass, elements and lines from the first chunk, address in the stage) for a share of the passes.
@@ -57,23 +50,26 @@ class Copier {
 
  public:
   DEVICE void aim(const Source& source, int position, const Work& work) {
-    const int k = work.first_block * STORED_K;
+    const int k = work.first_block * STORED_K{{ " + work.start - work.padding" if design.cuts_k }};
     const int x = (Tile::K_MAJOR ? k : position) + ptx::thread_index() % ACROSS * PER_CHUNK;
     const int y = (Tile::K_MAJOR ? position : k) + ptx::thread_index() / ACROSS;
     first = source.data + work.batch * source.batch_stride + y * source.ld + i64(x) * SIZE;
     ld = source.ld;
     elements_left = source.length - x;
     lines_left = work.blocks > 0 ? source.lines - y : 0;
+{% if design.cuts_k %}
+    lines_before = work.start - y;
+{% endif %}
   }
 
   // What lies outside the matrix becomes zero.
   DEVICE void start(Stage stage, int part, int parts) {
     for_each_chunk(stage, part, parts, [&](int pass, int x, int y, u32 target) {
-      const int bytes = y < lines_left && x < elements_left ? smaller(elements_left - x, PER_CHUNK) * SIZE : 0;
+      const int bytes = {{ "y >= lines_before && " if design.cuts_k }}y < lines_left && x < elements_left ? smaller(elements_left - x, PER_CHUNK) * SIZE : 0;
 {% if asynchronous %}
       ptx::copy_chunk(target, first + y * ld + x * SIZE, bytes);
 {% else %}
-      fetched[pass] = fetch(first + y * ld + x * SIZE, bytes);
+      fetched[pass] = load_chunk(first + y * ld + x * SIZE, bytes);
 {% endif %}
     });
   }
@@ -90,15 +86,19 @@ class Pipeline {
   Work work{};  // what is left of it
   Stage filling;
 {% for side, tile, _ in sides %}
-  Copier<{{ tile }}> {{ side }};
+  {{ "Gatherer" if side == gathered else "Copier<%s>" % tile }} {{ side }};
 {% endfor %}
 
   // When nothing is left to load, zeros go to a stage that nobody will read.
   DEVICE void begin_block() {
-    while (work.blocks <= 0 && scheduler.next(args, work)) {}
+    while (work.blocks <= 0 && scheduler.next(args, work)) {{ gathered ~ ".begin_tile(args, work);" if gathered else "{}" }}
     if (work.blocks == 0) ptx::let_next_kernel_start();
 {% for side, _, position in sides %}
+{% if side == gathered %}
+    {{ side }}.aim(args, work);
+{% else %}
     {{ side }}.aim({args.{{ side }}, args.{{ side }}_ld, args.{{ side }}_batch_stride, args.{{ side }}_length, args.{{ side }}_lines}, work.{{ position }}, work);
+{% endif %}
 {% endfor %}
   }
 

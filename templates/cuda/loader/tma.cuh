@@ -1,4 +1,7 @@
-// Fills the ring, one K block at a time and across tiles. One thread runs it.
+{# The operands that come by TMA: the tile's position, this block among those that share it, and their distance. #}
+{% set sides = [("left", "row", "across", "CLUSTER_DOWN"), ("right", "column", "down", 1)] %}
+{% set sides = sides[1:] if design.gathers[0] else sides[:1] if design.gathers[1] else sides %}
+// Fills the ring, one K block at a time and across tiles. {{ "The producer's warps run it" if design.gather else "One warp runs it" if design.loading_warps else "One thread runs it" }}.
 class Loader {
   Scheduler scheduler;
   Work work{};  // what is left of it
@@ -8,6 +11,9 @@ class Loader {
   DEVICE void fetch(const Boxes<Tile>& boxes, int batch, u32 peer, u32 rank_step) const {
     boxes.for_each(work.first_block, peer, [&](u32 offset, const TensorMap* map, int x, int y) {
       const u32 target = stage.address<Tile>() + offset;
+{% if design.cuts_k %}
+      y -= work.padding;  // `batch` is the group's first line, and TMA fills the lines before that with zeros
+{% endif %}
       if constexpr (Tile::MULTICAST == 1) {
         ptx::tma_load(target, map, x, y, batch, full(stage));
       } else {
@@ -42,17 +48,18 @@ class Loader {
   // Which tile comes first is not known until the previous kernel has ended.
   DEVICE void prefetch(const Arguments& args) {
     if (args.k_blocks == 0) return;  // and there are no maps
-    Boxes<Left>(args, 0).prefetch_maps();
-    Boxes<Right>(args, 0).prefetch_maps();
+{% for side, _, _, _ in sides %}
+    Boxes<{{ side | capitalize }}>(args, 0).prefetch_maps();
+{% endfor %}
   }
 {% else %}
   // Warms L2 while the previous kernel ends. L2 is coherent, so that kernel may still write these operands.
   DEVICE void prefetch(const Arguments& args) {
     if (!find_block(args)) return;
-    prefetch(Boxes<Left>(args, work.row), work.batch * args.left_batched, rank_across(), work.across,
-             args.tiles_across);
-    prefetch(Boxes<Right>(args, work.column), work.batch * args.right_batched, rank_down(), work.down,
-             args.tiles_down);
+{% for side, position, way, _ in sides %}
+    prefetch(Boxes<{{ side | capitalize }}>(args, work.{{ position }}), work.batch * args.{{ side }}_batched, rank_{{ way }}(), work.{{ way }},
+             args.tiles_{{ way }});
+{% endfor %}
   }
 {% endif %}
 
@@ -63,15 +70,37 @@ class Loader {
       ptx::let_next_kernel_start();
       return false;
     }
-    const Boxes<Left> left(args, work.row);
-    const Boxes<Right> right(args, work.column);
-    const u32 bytes = left.bytes() + right.bytes();  // the boxes that peers send count too
+{% if design.gather %}
+    Gatherer gatherer;
+    gatherer.begin_tile(args, work);
+{% endif %}
+{% for side, position, _, _ in sides %}
+    const Boxes<{{ side | capitalize }}> {{ side }}(args, work.{{ position }});
+{% endfor %}
+    const u32 bytes = {{ sides | map("first") | join(".bytes() + ") }}.bytes();  // the boxes that peers send count too
 #pragma unroll 1
     for (const int kept = WHOLE_TILE ? 0 : work.blocks - 1; work.blocks > kept; --work.blocks, ++work.first_block) {
+{% if design.gather %}
+      gatherer.aim(args, work);
+{% endif %}
       ptx::{{ "wait_for_peers" if tiling.multicast else "wait" }}(empty(stage), stage.parity ^ 1);
-      ptx::arrive_expecting(full(stage), bytes);
-      fetch(left, work.batch * args.left_batched, rank_across(), CLUSTER_DOWN);
-      fetch(right, work.batch * args.right_batched, rank_down(), 1);
+{% set issue %}
+ptx::arrive_expecting(full(stage), bytes);
+{% for side, _, way, step in sides %}
+fetch({{ side }}, {{ "work.start" if design.cuts_k else "work.batch * args.%s_batched" % side }}, rank_{{ way }}(), {{ step }});
+{% endfor %}
+{% endset %}
+{% if design.loading_warps %}
+      if ({{ "Gatherer::warp() == 0 && " if design.gather }}ptx::elect()) {
+        {{ issue | trim | indent(8) }}
+      }
+{% else %}
+      {{ issue | trim | indent(6) }}
+{% endif %}
+{% if design.gather %}
+      gatherer.start(stage, 0, 1);
+      ptx::arrive_after_copies(full(stage));
+{% endif %}
       stage.advance();
     }
     return true;
@@ -90,7 +119,14 @@ class Pipeline {
  public:
   DEVICE Pipeline(const Arguments&, u32) {}
 
+{% if design.gather and family.is_asynchronous %}
+  DEVICE void wait(Stage stage) {
+    ptx::wait(full(stage), stage.parity);
+    ptx::fence_async();  // cp.async writes through the generic proxy, and wgmma reads through the asynchronous one
+  }
+{% else %}
   DEVICE void wait(Stage stage) { ptx::wait(full(stage), stage.parity); }
+{% endif %}
   DEVICE void issue_copies(int, int) {}
   DEVICE void release(Stage stage) {
 {% if not family.is_asynchronous %}
@@ -111,7 +147,7 @@ class Pipeline {
 
   template <typename Job>
   DEVICE void as_loader(Job job) {
-    if (warp == 0 && ptx::elect()) job();
+    if (warp == 0{{ " && ptx::elect()" if not design.loading_warps }}) job();
     ptx::sync_warp();
   }
 

@@ -73,7 +73,7 @@ DEVICE void split(const fp32* source, i64 ld, i64 step, i64 batch_stride, u16* t
   });
 }
 
-// Writes lines along K, the only way in which {{ "a group's rows can be loaded" if design.grouped else "the tensor cores read this type" }}.
+// Writes lines {{ "across" if design.cuts_k else "along" }} K, the only way in which {{ "a group can be loaded" if design.grouped else "the tensor cores read this type" }}.
 template <typename T>
 DEVICE void transpose(const T* source, i64 ld, i64 step, i64 batch_stride, T* target, i64 pitch, int length,
                       int lines, int batches) {

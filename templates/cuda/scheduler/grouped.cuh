@@ -1,25 +1,28 @@
 {% set swapped = design.swap_ab %}
-// The clusters take in turn the tiles of one group after another. An offset is held between the one before it and
-// the end of A, so that no offsets can lead outside the arrays. The previous kernel may be writing them.
+// The clusters take in turn the tiles of one group after another. A whole warp runs this, and each of its lanes counts
+// the tiles of one group.
 class Scheduler {
   static constexpr u32 CUT = {{ "OUT_COLUMNS * CLUSTER_ACROSS" if swapped else "OUT_ROWS * CLUSTER_DOWN" }};  // rows of A in a cluster's tile
-  u32 tile = cluster_index();  // counted from this group's first
-  int group = -1, start = 0, end = 0;
+  Window window{0, 0};
+  u32 tile = cluster_index();  // counted from the window's first
+  u32 tiles_through = 0;       // of the window, up to the end of this lane's group
 
-  DEVICE u32 cuts() const { return (end - start + CUT - 1) / CUT; }
-  DEVICE u32 tiles(const Arguments& args) const { return cuts() * args.{{ "tiles_down" if swapped else "tiles_across" }}; }
+  DEVICE static u32 cuts(u32 rows) { return (rows + CUT - 1) / CUT; }
+  DEVICE static u32 tiles(const Arguments& args, u32 rows) { return cuts(rows) * args.{{ "tiles_down" if swapped else "tiles_across" }}; }
 
  public:
   DEVICE bool next(const Arguments& args, Work& work) {
-    while (tile >= tiles(args)) {
-      if (group + 1 == args.groups) return false;
-      tile -= tiles(args);
-      const int offset = ptx::load_global(args.offsets + ++group * args.offsets_step);
-      start = end;
-      if (offset > start) end = smaller(offset, args.{{ "columns" if swapped else "rows" }});
+    u32 passed;  // groups of the window
+    while ((passed = ptx::count_lanes(tile >= tiles_through)) == 32) {
+      if (window.first + 32 >= args.groups) return false;
+      tile -= ptx::shuffle(tiles_through, 31);
+      window.advance({args.offsets, args.offsets_step, args.groups, args.{{ "columns" if swapped else "rows" }}});
+      tiles_through = scan(tiles(args, window.end - window.start), [](u32 x, u32 y) { return x + y; });
     }
-    work = locate(args, tile, 0, {{ "args.tiles_down, cuts()" if swapped else "cuts(), args.tiles_across" }});
-    work.batch = group;
+    const int start = ptx::shuffle(window.start, passed), end = ptx::shuffle(window.end, passed);
+    const u32 in_group = tile + tiles(args, end - start) - ptx::shuffle(tiles_through, passed);
+    work = locate(args, in_group, 0, {{ "args.tiles_down, cuts(end - start)" if swapped else "cuts(end - start), args.tiles_across" }});
+    work.batch = window.first + passed;
     work.{{ "column" if swapped else "row" }} += start;
     work.end = end;
     tile += cluster_count();

@@ -8,8 +8,10 @@ struct Work {
   bool ends_short_panel;  // other panels have a further tile
 {% endif %}
 {% endif %}
-{% if design.grouped %}
+{% if design.cuts_rows %}
   int end;  // of its group's rows of A. The group is `batch`
+{% elif design.cuts_k %}
+  int start, padding;  // its group's first line along K, and the lines of zeros that come before it in block 0
 {% endif %}
   u32 down, across;  // the cluster's tile, counted within the matrix
 {% if tiling.reduction == "workspace" %}
@@ -19,6 +21,7 @@ struct Work {
 };
 
 DEVICE int smaller(int x, int y) { return x < y ? x : y; }
+DEVICE int larger(int x, int y) { return x > y ? x : y; }
 DEVICE u32 lane() { return ptx::thread_index() % 32; }
 
 DEVICE u32 cluster_index() { return ptx::block_index() / CLUSTER_SIZE; }

@@ -1,0 +1,20 @@
+// The groups along K come sorted, the longest first. The clusters take a wave of tiles in turn and the next wave in
+// reverse, which gives them nearly equal shares. A group's K blocks end with it, so it is the first that may be short.
+class Scheduler {
+  u32 wave = 0;
+
+ public:
+  DEVICE bool next(const Arguments& args, Work& work) {
+    const u32 tile = wave * cluster_count() + (wave % 2 ? cluster_count() - 1 - cluster_index() : cluster_index());
+    if (tile >= u32(args.tiles)) return false;
+    const u32 group_tiles = args.tiles_down * args.tiles_across, place = tile / group_tiles;
+    const Span span = ptx::load_global(args.spans + place);
+    work = locate(args, tile - place * group_tiles, 0, args.tiles_down, args.tiles_across);
+    work.batch = span.group;
+    work.blocks = (u32(span.length) + TILE_K - 1) / TILE_K;
+    work.start = span.start;
+    work.padding = work.blocks * TILE_K - span.length;
+    ++wave;
+    return true;
+  }
+};
