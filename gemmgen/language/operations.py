@@ -16,6 +16,12 @@ from typing import Any
 # How tightly each notation binds.
 COMPARISON, SUM, PRODUCT, SIGN, ATOM = range(5)
 
+# This is log2 of the normal distribution's tail beyond |x|, as a minimax polynomial that puts the tail within
+# 1e-8. It falls without end, so it needs no clamp, and takes half the instructions of `erff`.
+_LOG2_OF_NORMAL_TAIL = """
+    -1.0f + fabsf(x) * (-1.15110521f + fabsf(x) * (-0.459208196f + fabsf(x) * (-5.24961791e-2f +
+    fabsf(x) * (7.06342134e-3f + fabsf(x) * (-1.36937432e-4f + fabsf(x) * (-1.86179745e-4f +
+    fabsf(x) * (3.93775747e-5f + fabsf(x) * -2.83490203e-6f)))))))"""
 # Where the textbook definition cancels in its tail. The second constant is -2 sqrt(2/pi).
 _FP64_FORMS = {
     "gelu": "0.5 * x * erfc(-0.70710678118654752 * x)",
@@ -215,7 +221,7 @@ OPERATIONS = {
         _function(
             "gelu",
             1,
-            "0.5f * x * (1.0f + erff(0.707106781f * x))",
+            f"x * (0.5f + copysignf(0.5f - ptx::exp2({_LOG2_OF_NORMAL_TAIL}), x))",
             "0.5 * x * (1.0 + cute.math.erf(0.707106781 * x))",
             "0.5 * x * (1.0 + erf(x / sqrt(2.0)))",
             lambda np, x: 0.5 * x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))),

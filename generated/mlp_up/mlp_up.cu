@@ -431,7 +431,12 @@ class Writer {
 };
 
 DEVICE Value op_unless_zero(Value x, Value y) { return x == 0.0f ? 0.0f : y; }
-DEVICE Value op_gelu(Value x) { return 0.5f * x * (1.0f + erff(0.707106781f * x)); }
+DEVICE Value op_gelu(Value x) {
+  return x * (0.5f + copysignf(0.5f - ptx::exp2(
+      -1.0f + fabsf(x) * (-1.15110521f + fabsf(x) * (-0.459208196f + fabsf(x) * (-5.24961791e-2f +
+      fabsf(x) * (7.06342134e-3f + fabsf(x) * (-1.36937432e-4f + fabsf(x) * (-1.86179745e-4f +
+      fabsf(x) * (3.93775747e-5f + fabsf(x) * -2.83490203e-6f)))))))), x));
+}
 
 DEVICE Value formula(Value acc, Value in_alpha, Value in_bias) {
   return op_gelu(op_unless_zero(in_alpha, in_alpha * acc) + in_bias);

@@ -109,6 +109,8 @@ DEVICE u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+DEVICE float exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
 // Is true in one lane of the warp, always the same one.
 DEVICE bool elect() {
   u32 elected;

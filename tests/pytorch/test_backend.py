@@ -95,6 +95,7 @@ def test_pointwise_ops_become_epilogues(device, launches):
     x, c, *wide = randoms(device, (M, K), (M, N), *((K, N + 8 * i) for i in range(len(POINTWISE))))
     check(function, [x, c, *(weight[:, :N] for weight in wide)])
     assert len(launches) == len(POINTWISE) and "out: acc" not in launches.epilogues
+    assert sum("gelu(acc)" in each for each in launches.epilogues) == 1  # which costs half as much as `erf`
 
 
 def test_every_kind_of_product_and_operand(device, launches):

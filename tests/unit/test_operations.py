@@ -56,6 +56,13 @@ def test_cuda_form_matches_numpy(library, name):
         np.testing.assert_allclose(actual, expected.astype(np.float32), rtol=1e-6, atol=2e-7)
 
 
+def test_gelu_is_accurate_everywhere(library):
+    far = np.geomspace(1e-30, 1e38, 2000)
+    x = np.concatenate([np.linspace(-9, 9, 20_001), far, -far]).astype(np.float32).astype(np.float64)
+    errors = run(library.cuda_gelu, ctypes.c_float, x[:, None]) - OPERATIONS["gelu"].numpy(x)
+    assert (abs(errors) <= 1.5e-7 * abs(x)).all()  # The hardware's exponential may add 1.2e-7.
+
+
 def test_fp64_forms_keep_their_tails(library):
     assert run(library.fp64_gelu, ctypes.c_double, [[-10.0]]) / -7.619853024160526e-23 == pytest.approx(1)
     assert -1e-36 < run(library.fp64_gelu_tanh, ctypes.c_double, [[-10.0]]) < -1e-38

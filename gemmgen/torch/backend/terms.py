@@ -62,8 +62,12 @@ def _is_operand(term: FusedTerm) -> bool:
     return term.text.startswith(OPERAND)
 
 
+def _twice_normal_cdf(x: FusedTerm) -> FusedTerm:
+    return apply("erf", x * math.sqrt(0.5)) + 1
+
+
 def _simplify(term: FusedTerm) -> FusedTerm:
-    """Join constant factors, and look for `sigmoid`, which costs far less than a division or `tanh`."""
+    """Join constant factors, and look for `sigmoid` and `gelu`, which cost far less than their parts."""
     match term:
         case FusedTerm("*", (x, FusedTerm("1")) | (FusedTerm("1"), x)):
             return x
@@ -80,6 +84,8 @@ def _simplify(term: FusedTerm) -> FusedTerm:
         case FusedTerm("-", (FusedTerm("1"), FusedTerm("*", (FusedTerm("tanh", (x,)) as t, u)))) if t is u:
             half = apply("sigmoid", x * 2)
             return half * apply("-", 1, half) * 4
+        case FusedTerm("*", (FusedTerm("*", (x, FusedTerm("0.5"))), y)) if y is _twice_normal_cdf(x):
+            return apply("gelu", x)
     return term
 
 

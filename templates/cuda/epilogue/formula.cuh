@@ -1,5 +1,11 @@
 {% for function in formula.functions.values() %}
-DEVICE {{ function.type }} op_{{ function.name }}({{ function.type }} {{ function.parameters | join(", %s " % function.type) }}) { return {{ function.body }}; }
+DEVICE {{ function.type }} op_{{ function.name }}({{ function.type }} {{ function.parameters | join(", %s " % function.type) }}) {
+{%- if "\n" in function.body %}
+
+  return {{ function.body | indent(2) }};
+}
+{% else %} return {{ function.body }}; }
+{% endif %}
 {% if loop.last %}
 
 {% endif %}
