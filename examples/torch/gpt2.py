@@ -133,9 +133,6 @@ def parse_options(arguments):
         default="blocks",
         help="what torch.compile takes at once, besides the head and loss; the whole model takes minutes",
     )
-    parser.add_argument(
-        "--backend", default="inductor", help="of torch.compile; gemmgen is raced against inductor"
-    )
     return parser.parse_args(arguments)
 
 
@@ -167,7 +164,7 @@ def main(arguments=None):
     if options.compile != "none":
         baselines.append("torch.compile")
         for name, patched in (("torch.compile", False), ("patched, torch.compile", True)):
-            backend = "inductor" if options.backend == "gemmgen" and not patched else options.backend
+            backend = models.backend_for(options, patched)
             trainers[name] = Trainer(model, options.autocast, patched).compile(options.compile, backend)
             sound = train(name, trainers[name], batches, expected)[1]
             verdicts.append(sound or not patched)

@@ -102,6 +102,7 @@ def capture(token, layers):
 def parse_options(arguments):
     parser = models.make_parser(__doc__)
     parser.add_argument("--batch", type=comparison.positive, nargs="+", default=[1, 16], help="sequences")
+    parser.add_argument("--compile", choices=("mlp", "none"), default="mlp", help="what torch.compile takes")
     parser.add_argument("--context", type=comparison.positive, default=511, help="tokens already cached")
     return parser.parse_args(arguments)
 
@@ -118,6 +119,11 @@ def main(arguments=None):
     joined = [join_weights(layer.mlp) for layer in layers]
     baselines = {"PyTorch": layers, "PyTorch, joined": variant(layers, joined, JoinedMLP)}
     ours = {"patched": variant(layers, joined), "patched, SwiGLU fused": variant(layers, joined, FusedMLP)}
+    if options.compile == "mlp":  # The backend finds SwiGLU by itself, and needs no joined weight.
+        for side, name in ((baselines, "MLP compiled"), (ours, "patched, MLP compiled")):
+            side[name] = variant(layers, joined)
+            for layer in side[name]:
+                layer.mlp.compile(backend=models.backend_for(options, side is ours), dynamic=False)
     for name, each in ours.items():
         print(f"{name}: {models.patch_all(each)}")
 

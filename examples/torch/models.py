@@ -20,6 +20,9 @@ def make_parser(description):
     parser = comparison.make_parser(description)
     parser.add_argument("--model", help="a pretrained model's name or folder, in place of random weights")
     parser.add_argument(
+        "--backend", default="gemmgen", help="of torch.compile; gemmgen is raced against inductor"
+    )
+    parser.add_argument(
         "--set",
         type=_setting,
         action="append",
@@ -28,6 +31,10 @@ def make_parser(description):
         help="change a size in the model's configuration",
     )
     return parser
+
+
+def backend_for(options, patched):
+    return "inductor" if options.backend == "gemmgen" and not patched else options.backend
 
 
 def load_model(options, kind, config, **fixed):

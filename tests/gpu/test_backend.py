@@ -14,6 +14,7 @@ from tests.pytorch import sites
 from tests.pytorch.checking import assert_close, run
 from tests.pytorch.test_backend import *  # noqa: F403
 from tests.pytorch.test_backend import block, check, compiled, exactly, randoms
+from tests.pytorch.test_examples import run_example
 
 # Each compiles a dozen kernels. `python -m tests.pytorch.architectures` runs the others too.
 SAMPLE = ("gpt2", "llama", "vit")
@@ -36,6 +37,12 @@ def test_an_architecture(device, launches, name):
     from tests.pytorch.architectures import check_architecture
 
     check_architecture(name, device, launches)
+
+
+@pytest.mark.parametrize(("name", "fused"), [("gpt2", "sigmoid"), ("llama", "gate")])
+def test_an_example_uses_the_backend(device, launches, name, fused):
+    assert run_example(name, device) == 0
+    assert any(fused in epilogue for epilogue in launches.epilogues)
 
 
 def test_inductors_own_graphs(device, launches):

@@ -45,13 +45,13 @@ def test_gpt2(device, backend, capsys):
     assert "gemmgen runs 5 of 5" in printed and "to torch.compile" in printed
 
 
-def test_llama(device, capsys):
-    status, printed = run_example("llama", device), capsys.readouterr().out
-    assert (status, printed.count("  ok\n")) == (0, 4), printed
+def test_llama(device, backend, capsys):
+    status, printed = run_example("llama", device, f"--backend={backend}"), capsys.readouterr().out
+    assert (status, printed.count("  ok\n")) == (0, 6), printed
     assert "gemmgen runs 14 of 14" in printed and "Batch 16, a step" in printed
 
 
-@pytest.mark.parametrize("command", ["gpt2 --compile=none --steps=1", "llama --batch=1"])
+@pytest.mark.parametrize("command", ["gpt2 --compile=none --steps=1", "llama --compile=none --batch=1"])
 def test_examples_notice_a_wrong_product(device, command, monkeypatch, capsys):
     run, (name, *more) = dispatch.run, command.split()
 
