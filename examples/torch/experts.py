@@ -1,92 +1,90 @@
-"""Run a mixture-of-experts layer in one CUDA graph, whose routing changes on each replay.
+"""Run a mixture-of-experts layer and its gradients in one CUDA graph, whose routing changes on each replay.
 
     python examples/torch/experts.py
 
-The routing never reaches the host: gemmgen reads from the device where each expert's rows end.
+The routing never reaches the host: gemmgen sorts the tokens by expert on the device.
 """
 
 import sys
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-import gemmgen
+import gemmgen.torch
 
 TOKENS, HIDDEN, INNER = 512, 1024, 1536
 EXPERTS, CHOSEN = 16, 2  # of the layer, and by each token
 REPLAYS = 6
-# A token's error over the norm of its result. Three roundings to bf16 make about 0.003.
-MOST_ERROR = 0.01
+# The norm of an error over that of its result. A few roundings to bf16 make about 0.005.
+MOST_ERROR = 0.015
 
 
-class ExpertLayer:
-    """As in a checkpoint, each weight has a row for each output, and `gate` comes before `up`."""
-
-    def __init__(self, device: str) -> None:
-        def weights(*shape: int) -> torch.Tensor:
-            return (torch.randn(shape, device=device) * shape[-1] ** -0.5).bfloat16()
-
-        self.router = weights(EXPERTS, HIDDEN)
-        self.gate_up = weights(EXPERTS, 2 * INNER, HIDDEN)
-        self.down = weights(EXPERTS, HIDDEN, INNER)
-
-    def route(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return each token's experts, and their shares of its result."""
-        scores, experts = (x @ self.router.T).float().topk(CHOSEN)
-        return experts, scores.softmax(-1)
-
-    def __call__(self, x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        # A row for each choice, sorted by expert. `bincount` would wait for the device; a search does not.
-        sorted_experts, order = experts.flatten().sort()
-        every_expert = torch.arange(EXPERTS, device=x.device)
-        offsets = torch.searchsorted(sorted_experts, every_expert, right=True, out_int32=True)
-        rows = x.index_select(0, order // CHOSEN)
-
-        inner = gemmgen.grouped_matmul(rows, self.gate_up.mT, offsets, epilogue="silu(gate) * up")
-        share = shares.flatten().index_select(0, order)
-        results = gemmgen.grouped_matmul(inner, self.down.mT, offsets, epilogue="acc * share[m]", share=share)
-
-        by_token = torch.empty_like(results).index_copy_(0, order, results)
-        return by_token.view(-1, CHOSEN, HIDDEN).sum(1)
-
-    def reference(self, x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        """Compute the same with PyTorch alone, one expert at a time and in fp32."""
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in range(EXPERTS):
-            tokens, choices = torch.nonzero(experts == expert, as_tuple=True)
-            gate, up = (x[tokens].float() @ self.gate_up[expert].float().T).chunk(2, dim=-1)
-            result = (torch.nn.functional.silu(gate) * up) @ self.down[expert].float().T
-            total[tokens] += shares[tokens, choices, None] * result
-        return total
+def draw_weights(*shape: int) -> Tensor:
+    """As in a checkpoint, a weight has a row for each output."""
+    return (torch.randn(shape, device="cuda") * shape[-1] ** -0.5).bfloat16()
 
 
-def draw_tokens(layer: ExpertLayer, replay: int) -> torch.Tensor:
+def draw_tokens(router: Tensor, replay: int) -> Tensor:
     """Each replay leans further towards a few experts, until others get no token."""
-    favoured = layer.router[torch.randperm(EXPERTS)[:3].tolist()].float().sum(0)
+    favoured = router[torch.randperm(EXPERTS)[:3].tolist()].float().sum(0)
     return (torch.randn(TOKENS, HIDDEN, device=favoured.device) + replay * favoured).bfloat16()
 
 
-def largest_error(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return ((result.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+def route(x: Tensor, router: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's experts, and their shares of its result."""
+    scores, chosen = (x @ router.T).float().topk(CHOSEN)
+    return chosen, scores.softmax(-1)
+
+
+def reference(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """Compute the layer with PyTorch alone, one expert at a time and in fp32."""
+    x, gate_up, down = x.float(), gate_up.float(), down.float()
+    total = torch.zeros_like(x)
+    for expert in range(EXPERTS):
+        tokens, choices = torch.nonzero(chosen == expert, as_tuple=True)
+        gate, up = (x[tokens] @ gate_up[expert].T).chunk(2, dim=-1)
+        result = (torch.nn.functional.silu(gate) * up) @ down[expert].T
+        total[tokens] += shares[tokens, choices, None] * result
+    return total
+
+
+def step(layer: Callable[..., Tensor], chosen: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Return the layer's result, and the gradients of its input, its weights and the shares."""
+    x, gate_up, down, shares = leaves = [each.detach().requires_grad_() for each in tensors]
+    y = layer(x, gate_up, down, chosen, shares)
+    return [y.detach(), *torch.autograd.grad(y.float().square().sum(), leaves)]
+
+
+def largest_error(results: list[Tensor], expected: list[Tensor]) -> float:
+    pairs = zip(results, expected, strict=True)
+    return (
+        torch.stack([(own.float() - right).norm() / right.float().norm() for own, right in pairs])
+        .max()
+        .item()
+    )
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this example needs a GPU, and PyTorch finds none")
     torch.manual_seed(0)
-    layer = ExpertLayer("cuda")
-    x = draw_tokens(layer, 0)
-    layer(x, *layer.route(x))  # compiles and loads the kernels, which a capture may not
+    router = draw_weights(EXPERTS, HIDDEN)
+    gate_up, down = draw_weights(EXPERTS, 2 * INNER, HIDDEN), draw_weights(EXPERTS, HIDDEN, INNER)
+    x = draw_tokens(router, 0)
+    chosen, shares = route(x, router)
+    step(gemmgen.torch.experts, chosen, x, gate_up, down, shares)  # compiles and loads the kernels
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # anything that waited for the device would fail here
-        experts, shares = layer.route(x)
-        y = layer(x, experts, shares)
+        chosen, shares = route(x, router)
+        results = step(gemmgen.torch.experts, chosen, x, gate_up, down, shares)
 
     for replay in range(REPLAYS):
-        x.copy_(draw_tokens(layer, replay))
+        x.copy_(draw_tokens(router, replay))
         graph.replay()
-        error = largest_error(y, layer.reference(x, experts, shares))
-        loads = experts.flatten().bincount(minlength=EXPERTS).tolist()
+        error = largest_error(results, step(reference, chosen, x, gate_up, down, shares))
+        loads = chosen.flatten().bincount(minlength=EXPERTS).tolist()
         print(f"replay {replay}: error {error:.4f}, rows of each expert {loads}")
         if not error <= MOST_ERROR:  # true for NaN
             sys.exit(f"that is above {MOST_ERROR}")

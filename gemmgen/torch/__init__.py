@@ -1,4 +1,4 @@
-"""This package runs PyTorch's linear layers on gemmgen's kernels. Importing it imports PyTorch."""
+"""This package runs linear layers and experts on gemmgen's kernels. Importing it imports PyTorch."""
 
 import torch
 
@@ -11,8 +11,9 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
 from gemmgen.torch import backend
 from gemmgen.torch.layers import linear
 from gemmgen.torch.loss import linear_cross_entropy
+from gemmgen.torch.moe.layer import experts
 from gemmgen.torch.patching import patch, unpatch
 
-__all__ = ["linear", "linear_cross_entropy", "patch", "unpatch"]
+__all__ = ["experts", "linear", "linear_cross_entropy", "patch", "unpatch"]
 
 backend.register()

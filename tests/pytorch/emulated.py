@@ -10,9 +10,17 @@ import torch
 from gemmgen.dtypes import DTYPES
 from gemmgen.runtime import dispatch, driver
 from gemmgen.runtime.libraries import library_of
+from gemmgen.runtime.taken import unwrap
 from gemmgen.runtime.views import View, dtype_name
 from gemmgen.torch import support, warm
+from gemmgen.torch.moe.kernels import SmallKernel
 from tests.emulated.device import emulate
+
+# The emulator's PTX layer names a product's operands, which the experts' small kernels do not have.
+_NO_OPERANDS = (
+    "struct Left { using Element = float; static constexpr bool K_MAJOR = true; };\n"
+    "using Right = Left;\nusing Input = float;\n"
+)
 
 
 def _view(name, tensor):
@@ -27,7 +35,7 @@ class _Memory:
         self._addresses = []
 
     def empty(self, like):
-        dtype = getattr(torch, DTYPES[like.dtype].array_name)
+        dtype = getattr(torch, DTYPES[like.dtype].array_name if like.dtype in DTYPES else like.dtype)
         if not like.size:
             return torch.empty(like.shape, dtype=dtype)
         size, misalignment = like.extent()[1], like.address % 16
@@ -50,6 +58,7 @@ class _Memory:
 
     def run(self, run, source, a, b, out, operands, stream, workspace):
         try:
+            a, b, operands = unwrap(a, b, operands)
             given = {**operands, "out": out}
             # An output that is also an operand must stay one array.
             copies = {id(x): self.copy_of(x) for x in given.values() if isinstance(x, torch.Tensor)}
@@ -60,6 +69,16 @@ class _Memory:
                 if given.get(name) is not None:
                     given[name].copy_(copies[id(given[name])])
             return result._make(x.clone() for x in result) if isinstance(result, tuple) else result.clone()
+        finally:
+            self.free()
+
+    def launch_small(self, launch, kernel, blocks, count, *tensors):
+        try:
+            copies = [self.copy_of(tensor) for tensor in tensors]
+            launch(kernel, blocks, count, *copies)
+            for tensor, copy in zip(tensors, copies, strict=True):
+                if tensor is not None:  # behind autograd's back, as a kernel writes
+                    ctypes.memmove(tensor.data_ptr(), copy.data_ptr(), tensor.nbytes)
         finally:
             self.free()
 
@@ -101,6 +120,9 @@ def emulate_torch():
         patch.setattr(library, "reserve", lambda like, stream: memory.reserve(like))
         patch.setattr(library, "current_stream", lambda device: 0)
         patch.setattr(dispatch, "run", functools.partial(memory.run, dispatch.run))
+        launch, source = SmallKernel.launch, SmallKernel.source
+        patch.setattr(SmallKernel, "launch", lambda *arguments: memory.launch_small(launch, *arguments))
+        patch.setattr(SmallKernel, "source", lambda *arguments: _NO_OPERANDS + source(*arguments))
         for name in ("launch_again", "remember"):
             patch.setattr(warm, name, functools.partial(getattr(memory, name), getattr(warm, name)))
         yield

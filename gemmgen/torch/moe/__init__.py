@@ -1,0 +1,1 @@
+"""This package runs a mixture-of-experts layer, and transformers' modules of experts."""
