@@ -119,9 +119,9 @@ class Design:
     def loading_warps(self) -> int:
         """So many whole warps run the TMA loader. With 0, one thread does.
 
-        A gather's copies need a warpgroup, and the lanes of a warp search the groups of rows together.
+        A gather's copies need a warpgroup, and the schedulers of groups need a warp's shuffles.
         """
-        return 4 if self.gather else int(self.cuts_rows)
+        return 4 if self.gather else int(bool(self.grouped))
 
     @property
     def is_staged(self) -> bool:

@@ -12,7 +12,7 @@ from gemmgen.lowering.memory import Memory, lay_out
 from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
 from gemmgen.lowering.scaling import ThreadScales, block_scales
-from gemmgen.lowering.tiling import Subtiles, Tiling, cut_subtiles, tile_warps
+from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
 from gemmgen.manifest.format import COUNTER_BYTES
 
 
@@ -52,6 +52,11 @@ class Plan:
     @property
     def threads(self) -> int:
         return self.structure.registers.threads
+
+    @property
+    def gather_threads(self) -> int:
+        """These are the producer's threads, which follow whole warpgroups of consumers, or else all."""
+        return self.design.loading_warps * WARP if self.design.has_producer else self.threads
 
     @cached_property
     def main_loop(self) -> MainLoop:

@@ -8,7 +8,7 @@ constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice o
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
 constexpr int PREFETCH_DEPTH = {{ memory.left.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
-constexpr int GATHER_WARPS = {{ design.loading_warps if design.has_producer else tiling.consumer_warps }};
+constexpr int GATHER_THREADS = {{ plan.gather_threads }};
 constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGISTERS = {{ registers.consumer }};
 
 // In a stage, an operand's tile is a row of swizzle atoms{{ ". TMA loads each atom as one or more boxes" if design.loader == "tma" }}.

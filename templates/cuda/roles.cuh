@@ -116,12 +116,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
   ptx::wait_for_previous_kernel();
   Pipeline pipeline(args, warp.index);
 
-{% if design.grouped %}
-  // Unless the compiler knows the warp to agree here, it keeps the MMAs' descriptors out of uniform registers.
-  for (Work work; ptx::shuffle(int(scheduler.next(args, work)), 0);) {
-{% else %}
   for (Work work; scheduler.next(args, work);) {
-{% endif %}
 {% if tiling.teams > 1 %}
     if (!order.next_is_mine()) {
       stage.skip(work.blocks);

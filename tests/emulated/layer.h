@@ -17,6 +17,8 @@ inline T shuffle(T value, int lane) {
   memcpy(&value, &bits, sizeof value);
   return value;
 }
+template <int WIDTH>
+inline u32 shuffle_within(u32 value, int lane) { return shuffle(value, thread_index() % 32 / WIDTH * WIDTH + lane % WIDTH); }
 using machine::count_lanes;
 template <int ID, int COUNT>
 inline void sync_threads() { machine::sync_threads(ID, COUNT); }

@@ -1,31 +1,33 @@
 {% set asynchronous = "cp_async" in design.target.features %}
 {% set tile, position = (memory.left, "work.row") if design.gathers[0] else (memory.right, "work.column") %}
-// Copies the lines that the index names into a stage. Each warp takes a run of the tile's lines, and its lanes hold
-// their indices. A line that the source does not have becomes zeros. Its functions are for whole warps.
+// Copies the lines that the index names into a stage, and zeros for any that the source does not have. ACROSS
+// neighbouring lanes share each line, and take turns to hold the indices of their lines. Whole warps run this.
 class Gatherer {
   using Tile = {{ "Left" if design.gathers[0] else "Right" }};
   using Index = {{ {"int32": "i32", "int64": "i64"}[design.index_dtype] }};
   static constexpr int SIZE = sizeof(Input), PER_CHUNK = sizeof(Chunk) / SIZE;
   static constexpr int LINES = Tile::ATOM_BYTES / Tile::LINE_BYTES, CHUNKS = Tile::BYTES / LINES / sizeof(Chunk);
-  // A warp copies DOWN lines at once, and up to a cache line of each.
-  static constexpr int ACROSS = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8, DOWN = 32 / ACROSS, PASSES_ACROSS = CHUNKS / ACROSS;
-  static constexpr int PASSES_DOWN = (LINES + GATHER_WARPS * DOWN - 1) / (GATHER_WARPS * DOWN);
-  static constexpr int WARP_LINES = PASSES_DOWN * DOWN, HELD = (WARP_LINES + 31) / 32;
+  static constexpr int ACROSS = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8, DOWN = GATHER_THREADS / ACROSS;
+  static constexpr int PASSES_ACROSS = CHUNKS / ACROSS, PASSES_DOWN = (LINES + DOWN - 1) / DOWN;
+  static constexpr int HELD = (PASSES_DOWN + ACROSS - 1) / ACROSS;
 
   Index indices[HELD] = {}{{ ", upcoming[HELD] = {}" if not tile.k_major }};
   const u8* first;  // this thread's first chunk of the source's line 0
-  int ld, lines, elements_left;
+  u32 ld, lines;
+  int elements_left;
   bool is_whole;  // the source's lines do not end within this tile
 {% if not asynchronous %}
   Chunk fetched[PASSES_DOWN][PASSES_ACROSS];
 {% endif %}
 
+  DEVICE static u32 thread() { return ptx::thread_index() % GATHER_THREADS; }
+
   // Starts to load the indices of a tile whose first line is at `origin` in the index. Those outside begin..end are -1.
   DEVICE static void look_up(const Arguments& args, Index (&found)[HELD], int origin, int begin, int end) {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const int line = 32 * i + lane(), at = origin + warp() * WARP_LINES + line;
-      found[i] = line < WARP_LINES && at >= begin && at < end ? ptx::load_global(args.index + at * args.index_step) : -1;
+      const int line = (i * ACROSS + thread() % ACROSS) * DOWN + thread() / ACROSS, at = origin + line;
+      found[i] = line < LINES && at >= begin && at < end ? ptx::load_global(args.index + at * args.index_step) : -1;
     }
   }
 {% if not tile.k_major %}
@@ -38,11 +40,11 @@ class Gatherer {
   // Calls visit(address in the stage, pass across) for this thread's chunks of one pass down.
   template <typename Visit>
   DEVICE static void for_each_chunk(Stage stage, int down, Visit visit) {
-    const u32 line = warp() * WARP_LINES + down * DOWN + lane() / ACROSS;
-    if (GATHER_WARPS * WARP_LINES > LINES && line >= LINES) return;
+    const u32 line = down * DOWN + thread() / ACROSS;
+    if ((down + 1) * DOWN > LINES && line >= LINES) return;
 #pragma unroll
     for (int across = 0; across < PASSES_ACROSS; ++across) {
-      const u32 along = (across * ACROSS + lane() % ACROSS) * PER_CHUNK;
+      const u32 along = (across * ACROSS + thread() % ACROSS) * PER_CHUNK;
       visit(stage.address<Tile>() + swizzled_offset<Tile>({{ "line, along" if tile.k_major else "along, line" }}), across);
     }
   }
@@ -52,12 +54,12 @@ class Gatherer {
 #pragma unroll
     for (int down = 0; down < PASSES_DOWN; ++down) {
       if (down * parts / PASSES_DOWN != part) continue;
-      const Index index = indices[down * DOWN / 32];
-      const int line = ptx::shuffle(index == int(index) ? int(index) : -1, down * DOWN % 32 + lane() / ACROSS);
-      const bool is_missing = u32(line) >= u32(lines);
+      const Index index = indices[down / ACROSS];
+      const u32 line = ptx::shuffle_within<ACROSS>(index == int(index) ? int(index) : -1, down % ACROSS);
+      const bool is_missing = line >= lines;
       for_each_chunk(stage, down, [&](u32 target, int across) {
         const int x = across * ACROSS * PER_CHUNK;
-        const u8* const source = first + i64(line) * ld + x * SIZE;
+        const u8* const source = first + u64(line) * ld + x * SIZE;
         const int bytes = is_missing ? 0 : SIZE * (IS_WHOLE ? PER_CHUNK : larger(smaller(elements_left - x, PER_CHUNK), 0));
 {% if asynchronous %}
         if constexpr (IS_WHOLE) ptx::copy_or_clear_chunk(target, source, is_missing);
@@ -70,8 +72,6 @@ class Gatherer {
   }
 
  public:
-  DEVICE static u32 warp() { return ptx::thread_index() / 32{{ " - CONSUMER_WARPS" if design.has_producer }}; }
-
   DEVICE void begin_tile(const Arguments& args, const Work& work) {
 {% if tile.k_major %}
     look_up(args, indices, {{ position }}, 0, {{ "work.end" if design.cuts_rows else "args.index_length" }});
@@ -87,7 +87,7 @@ class Gatherer {
     for (int i = 0; i < HELD; ++i) indices[i] = upcoming[i];
     look_ahead(args, work, work.first_block + 1);
 {% endif %}
-    const int start = {{ "work.first_block * STORED_K" if tile.k_major else position }}, x = start + lane() % ACROSS * PER_CHUNK;
+    const int start = {{ "work.first_block * STORED_K" if tile.k_major else position }}, x = start + thread() % ACROSS * PER_CHUNK;
     first = args.source + i64(x) * SIZE;
     ld = args.source_ld;
     lines = {{ "args.source_lines" if design.has_producer else "work.blocks > 0 ? args.source_lines : 0" }};

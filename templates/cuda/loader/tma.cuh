@@ -71,6 +71,7 @@ class Loader {
       return false;
     }
 {% if design.gather %}
+    const bool leads = ptx::shuffle(ptx::thread_index() / 32, 0) == CONSUMER_WARPS;
     Gatherer gatherer;
     gatherer.begin_tile(args, work);
 {% endif %}
@@ -91,7 +92,7 @@ fetch({{ side }}, {{ "work.start" if design.cuts_k else "work.batch * args.%s_ba
 {% endfor %}
 {% endset %}
 {% if design.loading_warps %}
-      if ({{ "Gatherer::warp() == 0 && " if design.gather }}ptx::elect()) {
+      if ({{ "leads && " if design.gather }}ptx::elect()) {
         {{ issue | trim | indent(8) }}
       }
 {% else %}

@@ -10,6 +10,10 @@ DEVICE void sync_threads() { asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(COU
 template <typename T>
 DEVICE T shuffle(T value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
 
+// Likewise within each run of WIDTH lanes.
+template <int WIDTH>
+DEVICE u32 shuffle_within(u32 value, int lane) { return __shfl_sync(0xffffffff, value, lane, WIDTH); }
+
 // Counts the lanes of the warp in which the condition holds.
 DEVICE u32 count_lanes(bool holds) { return __popc(__ballot_sync(0xffffffff, holds)); }
 

@@ -9,8 +9,12 @@ DEVICE Work locate(const Arguments& args, u32 tile, u32 first, u32 panels, u32 a
   const u32 step = tile / height, panel = first + group * RASTER_GROUP + tile - step * height;
 
   Work work{};
+{% if design.grouped %}
+  work.down = panel;
+{% else %}
   work.batch = panel < u32(args.tiles_down) ? 0 : panel / args.tiles_down;
   work.down = panel - work.batch * args.tiles_down;
+{% endif %}
   work.across = group % 2 ? across - 1 - step : step;
   work.row = (work.down * CLUSTER_DOWN + rank_down()) * OUT_ROWS;
   work.column = (work.across * CLUSTER_ACROSS + rank_across()) * OUT_COLUMNS;

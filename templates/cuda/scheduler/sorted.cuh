@@ -10,10 +10,11 @@ class Scheduler {
     const u32 group_tiles = args.tiles_down * args.tiles_across, place = tile / group_tiles;
     const Span span = ptx::load_global(args.spans + place);
     work = locate(args, tile - place * group_tiles, 0, args.tiles_down, args.tiles_across);
-    work.batch = span.group;
-    work.blocks = (u32(span.length) + TILE_K - 1) / TILE_K;
-    work.start = span.start;
-    work.padding = work.blocks * TILE_K - span.length;
+    const u32 length = ptx::shuffle(span.length, 0);  // the compiler then knows these to be uniform
+    work.batch = ptx::shuffle(span.group, 0);
+    work.start = ptx::shuffle(span.start, 0);
+    work.blocks = (length + TILE_K - 1) / TILE_K;
+    work.padding = work.blocks * TILE_K - length;
     ++wave;
     return true;
   }
