@@ -116,7 +116,13 @@ DEVICE void consume(const Arguments& args, Warp warp) {
   ptx::wait_for_previous_kernel();
   Pipeline pipeline(args, warp.index);
 
+{% if design.cuts_rows %}
+  // With the search in the loop's condition, ptxas takes the warp to diverge, and may serialize its MMAs.
+  scheduler.search(args);
+  for (Work work; scheduler.take(args, work); scheduler.search(args)) {
+{% else %}
   for (Work work; scheduler.next(args, work);) {
+{% endif %}
 {% if tiling.teams > 1 %}
     if (!order.next_is_mine()) {
       stage.skip(work.blocks);

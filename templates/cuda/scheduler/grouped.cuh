@@ -6,19 +6,24 @@ class Scheduler {
   Window window{0, 0};
   u32 tile = cluster_index();  // counted from the window's first
   u32 tiles_through = 0;       // of the window, up to the end of this lane's group
+  u32 passed = 0;              // groups of the window that come before the tile's
 
   DEVICE static u32 cuts(u32 rows) { return (rows + CUT - 1) / CUT; }
   DEVICE static u32 tiles(const Arguments& args, u32 rows) { return cuts(rows) * args.{{ "tiles_down" if swapped else "tiles_across" }}; }
 
  public:
-  DEVICE bool next(const Arguments& args, Work& work) {
-    u32 passed;  // groups of the window
-    while ((passed = ptx::count_lanes(tile >= tiles_through)) == 32) {
-      if (window.first + 32 >= args.groups) return false;
+  // Moves on to the group that has the next tile.
+  DEVICE void search(const Arguments& args) {
+    while ((passed = ptx::count_lanes(tile >= tiles_through)) == 32 && window.first + 32 < args.groups) {
       tile -= ptx::shuffle(tiles_through, 31);
       window.advance({args.offsets, args.offsets_step, args.groups, args.{{ "columns" if swapped else "rows" }}});
       tiles_through = scan(tiles(args, window.end - window.start), [](u32 x, u32 y) { return x + y; });
     }
+  }
+
+  // Hands out the tile that the search has found, if any.
+  DEVICE bool take(const Arguments& args, Work& work) {
+    if (passed == 32) return false;
     const int start = ptx::shuffle(window.start, passed), end = ptx::shuffle(window.end, passed);
     const u32 in_group = tile + tiles(args, end - start) - ptx::shuffle(tiles_through, passed);
     work = locate(args, in_group, 0, {{ "args.tiles_down, cuts(end - start)" if swapped else "cuts(end - start), args.tiles_across" }});
@@ -27,5 +32,10 @@ class Scheduler {
     work.end = end;
     tile += cluster_count();
     return true;
+  }
+
+  DEVICE bool next(const Arguments& args, Work& work) {
+    search(args);
+    return take(args, work);
   }
 };
