@@ -1,4 +1,4 @@
-"""Inputs that have broken other gated, block-scaled and grouped kernels: a schedule and a check each."""
+"""Inputs that have broken other gated, block-scaled, grouped and gathering kernels, with their checks."""
 
 import itertools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen import DeviceArray, Kernel
+from gemmgen import DeviceArray, Kernel, take
 from gemmgen.runtime import driver
 from gemmgen.runtime.context import on_device
 from tests.cases.arrays import GuardedArray, output
@@ -85,6 +85,37 @@ def other_groups_do_not_leak(kernel: Kernel) -> None:
     out.check(72 * rows)
 
 
+def many_groups(kernel: Kernel) -> None:
+    """A warp reads 32 offsets at a time, and groups along K are sorted 1,024 at a time."""
+    chance = np.random.default_rng(0)
+    for groups in (33, 1100 if kernel.schedule.cut == "k" else 200):
+        sizes = chance.integers(0, 12, groups) * (chance.random(groups) < 0.4)
+        sizes[40:110] = 0
+        offsets = np.where(chance.random(groups) < 0.1, 3, sizes.cumsum())  # some lie below earlier ones
+        offsets[-1] += 5
+        run_problem(kernel, CaseProblem(2, 8, 4, batch=groups, forms=("dense",)), groups, offsets)
+
+
+def groups_along_k_at_odd_offsets(kernel: Kernel) -> None:
+    """A K block also spans the neighbouring groups, and the rows after the last may be anything."""
+    rows, offsets = np.ones((80, 1)), _filled((5,), "int32", [5, 5, 64, 66, 69])
+    rows[64:66] = rows[69:] = np.nan
+    a, b, out = _filled((80, 72), "bf16", rows), _filled((80, 40), "bf16", rows), output((5, 72, 40), "bf16")
+    if kernel.schedule.gather:
+        b = take(b, _filled((80,), "int32", np.arange(80)))
+    launch(kernel, a.T, b, out.upload(), offsets=offsets)
+    out.check(np.array([5, 0, 59, np.nan, 3])[:, None, None])
+
+
+def a_gather_reads_no_padding(kernel: Kernel) -> None:
+    """The source fills its allocation exactly, so that a bounds check sees any read beside it."""
+    b, index = _filled((64, 40), "bf16", 1, "col"), _filled((4,), "int32", [2, 0, 3, -1])
+    rows = _filled((3, 64), "bf16", np.arange(1, 4)[:, None])
+    out = output((4, 40), "bf16")
+    launch(kernel, take(rows, index), b, out.upload())
+    out.check(np.array([192, 64, 0, 0])[:, None])
+
+
 def odd_halves(kernel: Kernel) -> None:
     """With a row-major B, up then starts off a chunk, though gate does not."""
     for n in (1, 7, 36, 129):
@@ -103,10 +134,20 @@ _GROUPED = {
     "swapped": {"tile": "16x128x64", "swap_ab": True, "warps": "1x4", "scheduler": "data_parallel"},
     "simt": {"tile": "64x64x16", "arch": "sm_75", "warp_specialization": "none"},
 }
+_ALONG_K = {"grouped": "k", "layout": "col,row"}
+_GROUPED_ALONG_K = {
+    "tma": {**_ALONG_K, "tile": "128x128x64", "cluster": "2x1"},
+    "gathered": {**_ALONG_K, "tile": "64x64x32", "gather": "b"},
+    "copied": {**_ALONG_K, "tile": "64x64x32", "gather": "b", "arch": "sm_80", "warp_specialization": "none"},
+}
+_TINY = {"tile": "16x16x16", "arch": "sm_80", "warp_specialization": "none", "warps": "1x1"}
 
 
 def _schedule(epilogue: str = "plain", **fields: Any) -> dict[str, Any]:
-    return structure(epilogue, "128x128x64", "cooperative", "persistent") | fields
+    return (
+        structure(epilogue, "128x128x64", "cooperative", "persistent", grouped=fields.get("grouped", False))
+        | fields
+    )
 
 
 FUSED_EDGES: dict[str, tuple[dict[str, Any], Callable[[Kernel], None]]] = {
@@ -119,6 +160,19 @@ FUSED_EDGES: dict[str, tuple[dict[str, Any], Callable[[Kernel], None]]] = {
         f"{check.__name__}-{name}": (_schedule(grouped=True, **fields), check)
         for check in (any_offsets, offsets_change_under_a_bound_launch, other_groups_do_not_leak)
         for name, fields in _GROUPED.items()
+    },
+    **{
+        f"{check.__name__}-{name}": (_schedule(**fields), check)
+        for check in (any_offsets, groups_along_k_at_odd_offsets)
+        for name, fields in _GROUPED_ALONG_K.items()
+    },
+    "many_groups-rows": (_schedule(grouped=True, **_GROUPED["pingpong"]), many_groups),
+    "many_groups-reducing": (_schedule("rows", grouped=True, **_TINY), many_groups),
+    "many_groups-columns": (_schedule("whole", grouped=True, **_TINY), many_groups),
+    "many_groups-along_k": (_schedule(**_ALONG_K, **_TINY), many_groups),
+    **{
+        f"a_gather_reads_no_padding-{name}": (_schedule(gather="a", **fields), a_gather_reads_no_padding)
+        for name, fields in (("producer", {}), ("copied", _TINY))
     },
     "any_offsets-block_scales": (_schedule("gated", grouped=True, **typed("block_fp8")), any_offsets),
     **{f"odd_halves-{b}": (_schedule("gated_biases", layout={"b": b}), odd_halves) for b in ("row", "col")},
