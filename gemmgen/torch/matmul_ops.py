@@ -26,6 +26,7 @@ from gemmgen.manifest.signature import OFFSETS
 from gemmgen.runtime import dispatch
 from gemmgen.runtime.exchange import WORKSPACE
 from gemmgen.runtime.libraries import torch_dtype_name
+from gemmgen.runtime.taken import TAKES
 from gemmgen.runtime.views import View
 from gemmgen.torch.product import define_op
 
@@ -124,7 +125,11 @@ torch.library.impl("gemmgen::new_outputs", "CompositeImplicitAutograd", _new_out
 
 
 @register_flop_formula([torch.ops.gemmgen.matmul, torch.ops.gemmgen.matmul_into])  # type: ignore[untyped-decorator]
-def _flops(a: torch.Size, b: torch.Size, *others: Any, **keywords: Any) -> int:
-    is_grouped = OFFSETS in _read(others[-1]).arrays
-    batch = 1 if is_grouped else math.prod(torch.broadcast_shapes(a[:-2], b[:-2]))
+def _flops(a: Any, b: Any, arrays: list[torch.Size], *others: Any, **keywords: Any) -> int:
+    shapes = {"a": a, "b": b, **dict(zip(_read(others[-1]).arrays, arrays, strict=True))}
+    for name in shapes.keys() & TAKES.keys():  # the matrix is then the array that its rows come from
+        matrix, layout = TAKES[name]
+        shapes[matrix] = (*shapes[name], shapes[matrix][1])[:: 1 if layout == "row" else -1]
+    a, b = shapes["a"], shapes["b"]
+    batch = 1 if OFFSETS in shapes else math.prod(torch.broadcast_shapes(a[:-2], b[:-2]))
     return int(2 * batch * a[-2] * a[-1] * b[-1])
