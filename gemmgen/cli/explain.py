@@ -27,7 +27,7 @@ FORMAT = 1
     "--groups",
     type=click.IntRange(1, 2**31 - 1),
     metavar="COUNT",
-    help="A grouped product; M is the rows of all groups.",
+    help="A grouped product; M, or with grouped: k its K, counts all groups.",
 )
 @click.option(
     "--arch", metavar="ARCH", help="The chip, or native for the GPU present and its own calibration."
@@ -58,7 +58,7 @@ def explain(
     from gemmgen.measure.suites import Case
 
     overrides = read_overrides(settings, shape=shape, arch=arch)
-    if groups:
+    if groups and not read_schedule(source, overrides).grouped:
         overrides["grouped"] = "true"
     given = read_schedule(source, overrides, rules=complete)
     batch = Case(batch=batch, groups=groups).batch_for(given)

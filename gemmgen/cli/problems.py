@@ -47,7 +47,9 @@ _FIELDS = (
     click.option("--batch", metavar="COUNT", help="Products in each call."),
     click.option("--epilogue", metavar="TEXT", help="As in 'relu(acc + bias[n])'."),
     click.option("--scaling", metavar="WORD", help="block, for FP8 with block scales, or none."),
-    click.option("--groups", metavar="COUNT", help="A grouped product; M is the rows of all groups."),
+    click.option(
+        "--groups", metavar="COUNT", help="A grouped product; M, or with grouped: k its K, counts all groups."
+    ),
     set_option,
 )
 _RUNNING = (

@@ -190,7 +190,9 @@ def _name_record(record: Record) -> dict[str, str]:
     inputs = "/".join(dict.fromkeys((record["dtype"], record["b_dtype"])))
     return {
         "MxNxK": describe_size(
-            (record["m"], record["n"], record["k"]), record["batch"], record.get("groups")
+            (record["m"], record["n"], record["k"]),
+            record["batch"],
+            *map(record.get, ("groups", "groups_along", "gather")),
         ),
         "dtype": f"{inputs}{' block-scaled' * bool(record.get('scaling'))} to {record['out_dtype']}",
         "acc": record["acc_dtype"],

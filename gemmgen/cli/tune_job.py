@@ -75,7 +75,7 @@ def _read_problems(request: Request) -> tuple[list[Schedule], int]:
     if not request.shapes and request.m is request.n is request.k is None:
         request = replace(request, shapes=("x".join(map(str, given.shape or DEFAULT_SHAPE)),))
     cases = request.read_cases()
-    given = read_schedule(given, cases[0].fields)
+    given = read_schedule(given, cases[0].overrides(given))
     if given.variants:
         raise UsageError("tune writes the variants itself; drop the schedule's with --set variants=null")
     shapes = sorted({case.shape for case in cases if case.shape})

@@ -20,7 +20,7 @@ THRESHOLDS = {"ratio": 0.03, "time": 0.10}
 
 _SIZES = ("m", "n", "k", "batch")
 _WORDS = ("dtype", "b_dtype", "acc_dtype", "out_dtype", "precision", "a", "b", "out", "epilogue", "target")
-_OPTIONAL = {"groups": int, "scaling": str}  # null or absent in most rows
+_OPTIONAL = {"groups": int, "groups_along": str, "gather": str, "scaling": str}  # null or absent in most rows
 _METHODS = ("sustained", "interleave")
 _MOST_BYTES = 256 << 20
 

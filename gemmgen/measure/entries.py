@@ -82,7 +82,7 @@ def _entries(
         shaped = replace(schedule, shape=case.shape or schedule.shape)
         return Problem.of(shaped, case.batch_for(schedule), case.name, case.suite)
 
-    base = read_schedule(target.schedule, case.fields)
+    base = read_schedule(target.schedule, case.overrides(target.schedule))
     if target.artifact:
         built, asked = pose(target.schedule), pose(base)
         fields = ("dtype", "precision", "layout", "epilogue")

@@ -11,6 +11,7 @@ from gemmgen.dtypes import DTYPES, FP8
 from gemmgen.language.operations import COMPARISON, OPERATIONS
 from gemmgen.language.tree import Apply, Index, Read, Reduce, is_position, walk
 from gemmgen.lowering.reductions import list_reductions
+from gemmgen.manifest.signature import SOURCE_LINES
 from gemmgen.measure.kernels import Distribution
 from gemmgen.measure.problem import Problem
 from gemmgen.measure.reductions import Cells
@@ -50,6 +51,7 @@ _LEAST_FP8_DEVIATION = 2.0**-4  # four times e4m3's least normal number
 # The greatest product of two block scales over the least, beside integers and beside reals.
 _EXACT_SCALE_RANGE, SCALE_RANGE = 16, 4
 _UNUSED_SHARE = 1 / 8  # of the rows, which lie past the last offset
+_MISSING_SHARE = 1 / 16  # of a gather's indices, which lie just outside the array
 _GROUP_SHARES = 0.2, 1.8  # of the mean
 
 
@@ -93,7 +95,8 @@ def distribution(problem: Problem, inputs: Inputs, name: str) -> Distribution:
     if inputs.kind == "single":
         return Distribution(deviation=1, density=1, is_single=name == "a")
     # Sums of a deviation near 1 exercise an activation's curve, and let a wrong bias show.
-    deviation = _power_of_two(problem.shape[2] ** -0.25) if is_factor else _array_deviation(problem, name)
+    depth = max(1, problem.shape[2] / problem.matrices) if problem.cuts_k else problem.shape[2]
+    deviation = _power_of_two(depth**-0.25) if is_factor else _array_deviation(problem, name)
     return Distribution(deviation=max(deviation, _LEAST_FP8_DEVIATION * (dtype in FP8)), density=1)
 
 
@@ -118,7 +121,8 @@ def uneven_sizes(rows: int, groups: int, random: np.random.Generator) -> NDArray
 
 def group_ends(problem: Problem, inputs: Inputs, seed: int) -> NDArray[np.int32]:
     """Beside integers, some groups are empty and some rows are in none. The timed inputs use all."""
-    rows, groups, random = problem.shape[0], problem.matrices, np.random.default_rng(seed)
+    rows, groups = problem.sizes[str(problem.signature.cut)], problem.matrices
+    random = np.random.default_rng(seed)
     sizes, is_used = np.zeros(groups, np.int64), np.ones(groups, bool)
     if inputs.integers:
         rows = max(rows - math.ceil(rows * _UNUSED_SHARE), 1)
@@ -126,6 +130,17 @@ def group_ends(problem: Problem, inputs: Inputs, seed: int) -> NDArray[np.int32]
         is_used[[0, groups // 2, groups - 1, groups // 2 + 1][: groups // 2]] = False
     sizes[is_used] = uneven_sizes(rows, int(is_used.sum()), random)
     return sizes.cumsum().astype(np.int32)
+
+
+def taken_lines(problem: Problem, inputs: Inputs, seed: int) -> NDArray[np.int32]:
+    """Beside integers, some lines repeat and some do not exist. The timed inputs take each line once."""
+    lines, random = problem.sizes[SOURCE_LINES], np.random.default_rng(seed)
+    if not inputs.integers:
+        return random.permutation(lines).astype(np.int32)
+    is_missing = random.random(lines) < _MISSING_SHARE
+    return np.where(is_missing, random.choice([-1, lines], lines), random.integers(lines, size=lines)).astype(
+        np.int32
+    )
 
 
 def _longest_sum(problem: Problem) -> int:

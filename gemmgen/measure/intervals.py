@@ -101,7 +101,7 @@ def epilogue_arrays(problem: Problem) -> list[Read]:
 
 
 def compare_source(problem: Problem) -> str:
-    """The source depends only on the epilogue, its types and whether there are groups.
+    """The source depends only on the epilogue, its types and whether there are groups of rows.
 
     It has kernels for each output and for each reduction, which are named by their numbers.
     """
@@ -132,7 +132,7 @@ def compare_source(problem: Problem) -> str:
         outputs=len(epilogue.outputs),
         positions=positions,
         array_slots=max(len(epilogue_arrays(problem)), 1),
-        is_grouped=bool(problem.groups),
+        is_grouped=problem.cuts_rows,
         place_bits=PLACE_BITS,
         result_bytes=RESULT_BYTES,
         state_bytes=STATE_BYTES,

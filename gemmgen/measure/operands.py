@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmgen.dtypes import DTYPES
-from gemmgen.manifest.signature import MATRICES
-from gemmgen.measure.inputs import Inputs, block_scales, distribution, group_ends
+from gemmgen.manifest.signature import INDEX, MATRICES
+from gemmgen.measure.inputs import Inputs, block_scales, distribution, group_ends, taken_lines
 from gemmgen.measure.kernels import ArrayExtent, ElementView, Queue, Type
 from gemmgen.measure.problem import MatrixStack, Problem
 from gemmgen.runtime import driver
 from gemmgen.runtime.device_array import DeviceArray
+from gemmgen.runtime.taken import take
 from gemmgen.runtime.views import numpy_dtype
 
 GUARD_BYTES = 16_384  # on each side of an array
@@ -26,7 +27,7 @@ def aligned(size: int) -> int:
 
 def poisons(dtype: str) -> tuple[int, ...]:
     """Lists words for memory that no kernel has written. If one could be a result, a second follows."""
-    if not DTYPES[dtype].saturates:
+    if dtype not in DTYPES or not DTYPES[dtype].saturates:
         return (0xFFF5FFF5,)  # a NaN in each of these types, and one that no arithmetic produces
     return 0xA5A5A5A5 if DTYPES[dtype].is_integer else 0xFFFFFFFF, 0x5A5A5A5A
 
@@ -134,6 +135,8 @@ class OperandSet:
             queue.set_words(placed.start, placed.size, poisons(array.dtype)[0])
             if role == "offsets":
                 placed.upload(queue, group_ends(self.problem, inputs, seed)[None, None])
+            elif role == "index":
+                placed.upload(queue, taken_lines(self.problem, inputs, seed)[None, None])
             elif role == "scales":
                 placed.upload(queue, block_scales(self.problem, inputs, name, (seed << 16) + index))
             elif role != "output":
@@ -155,6 +158,11 @@ class OperandSet:
             shape, strides = [sizes[axis] for axis in axes], [placed.strides[axis] for axis in axes]
             arrays[name] = DeviceArray(placed.address, shape, spec.dtype, strides, device=device)
         keywords: dict[str, Any] = {name: arrays.pop(name) for name in MATRICES if name in arrays}
+        if name := signature.gather or "":
+            matrix, index = keywords[name], arrays.pop(INDEX)
+            keywords[name] = (
+                take(matrix, index) if signature.arrays[name].layout == "row" else take(matrix.T, index).T
+            )
         for side in signature.side_inputs:
             given = tuple(arrays.pop(spec.name) for spec in side.arrays)
             keywords[side.keyword] = given if len(given) > 1 else given[0]

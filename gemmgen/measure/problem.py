@@ -5,20 +5,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import size_of
 from gemmgen.errors import Error, UsageError
 from gemmgen.language.numerics import complete_types, compute_type
 from gemmgen.language.schedule import DEFAULT_SHAPE, Layout, Schedule, Types
 from gemmgen.language.tree import Epilogue
-from gemmgen.manifest.signature import Signature, signature_of
+from gemmgen.manifest.signature import SOURCE_LINES, Signature, signature_of
 from gemmgen.toolchain.artifact import Artifact
 
 BaselineKind = Literal["product", "fused", "plain"]  # "plain" leaves out an epilogue or block scales
 
 
-def describe_size(shape: tuple[int, int, int], batch: int, groups: int | None) -> str:
+def describe_size(
+    shape: tuple[int, int, int],
+    batch: int,
+    groups: int | None,
+    cut: str | None = None,
+    gather: str | None = None,
+) -> str:
     sides = (f"{batch} of " if batch > 1 else "") + "x".join(map(str, shape))
-    return f"{sides} in {groups} group{'s' * (groups > 1)}" if groups else sides
+    sides += f" in {groups} group{'s' * (groups > 1)}{' along K' * (cut == 'k')}" if groups else ""
+    return f"{sides}, {gather} gathered" if gather else sides
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,10 @@ class Problem:
     suite: str = ""
     precision: str = "full"
     is_block_scaled: bool = False
-    groups: int | None = None  # then M is the rows of them all, and there is no batch
+    groups: int | None = None  # then M, or K, counts them all together, and there is no batch
+    cuts_k: bool = False
+    gather: str | None = None  # "a" or "b", which has as many lines in memory as in the product
+    index_dtype: str = "int32"
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int = 1, name: str = "", suite: str = "") -> "Problem":
@@ -48,19 +58,37 @@ class Problem:
             schedule.precision or "full",
             schedule.scaling == "block",
             batch if schedule.grouped else None,
+            schedule.cut == "k",
+            schedule.gathered,
+            schedule.index_dtype or "int32",
         )
 
     @property
     def size(self) -> str:
-        return describe_size(self.shape, self.batch, self.groups)
+        return describe_size(self.shape, self.batch, self.groups, self.signature.cut, self.gather)
 
     @property
     def signature(self) -> Signature:
-        return signature_of(self.epilogue, self.dtype, self.layout, self.is_block_scaled, bool(self.groups))
+        flags = self.is_block_scaled, "k" if self.cuts_k else bool(self.groups), self.gather, self.index_dtype
+        return signature_of(self.epilogue, self.dtype, self.layout, *flags)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        sizes = dict(zip("mnk", self.shape, strict=True), batch=self.matrices)
+        return sizes | ({SOURCE_LINES: sizes[axis]} if (axis := self.signature.gathered_axis) else {})
+
+    @property
+    def cuts_rows(self) -> bool:
+        return bool(self.groups) and not self.cuts_k
+
+    @property
+    def results(self) -> int:
+        """An MxN output has so many matrices."""
+        return 1 if self.cuts_rows else self.matrices
 
     @property
     def matrices(self) -> int:
-        """B has so many. Completion, variants and saved tunings call this the batch."""
+        """Counts the batch or the groups. Completion, variants and saved tunings call both the batch."""
         return self.groups or self.batch
 
     @property
@@ -75,7 +103,9 @@ class Problem:
     @property
     def product(self) -> "Problem":
         """This problem has as many multiplications, and nothing else."""
-        return replace(self, epilogue=Epilogue(), is_block_scaled=False, groups=None)
+        return replace(
+            self, epilogue=Epilogue(), is_block_scaled=False, groups=None, cuts_k=False, gather=None
+        )
 
     @property
     def out_dtype(self) -> str:
@@ -102,7 +132,7 @@ class Problem:
     @property
     def arrays(self) -> dict[str, "MatrixStack"]:
         """The inputs come first. Scales lie in the order that a checkpoint and cuBLAS have them."""
-        sizes, specs = dict(zip("mnk", self.shape, strict=True), batch=self.matrices), self.signature.arrays
+        sizes, specs = self.sizes, self.signature.arrays
         arrays = {}
         for spec in map(specs.__getitem__, (*(x for x in specs if x not in self.outputs), *self.outputs)):
             batch, layout = self.matrices if spec.batched else 1, "col" if spec.scaled else spec.layout
@@ -114,7 +144,7 @@ class Problem:
         """The least memory traffic is every array once, but nothing of a group that has no row."""
         total = 0
         for name, array in self.arrays.items():
-            if self.groups:  # a row is read for its own group alone
+            if self.cuts_rows:  # a row is read for its own group alone
                 most = 1 if "m" in self.signature.arrays[name].extents else self.shape[0]
                 array = replace(array, batch=min(array.batch, most))
             total += array.bytes
@@ -141,7 +171,7 @@ class MatrixStack:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype].size
+        return size_of(self.dtype)
 
     @property
     def bytes(self) -> int:

@@ -33,7 +33,7 @@ class Cells:
     def count(self, problem: Problem, rows: int) -> int:
         """Counts those of the whole batch or of all groups, where so many rows are in use."""
         across = ceil_div(problem.width, self.width or problem.width)
-        return across * (problem.batch * rows if self.keeps_rows else problem.matrices)
+        return across * (problem.results * rows if self.keeps_rows else problem.matrices)
 
     def size(self, problem: Problem) -> int:
         """No cell has more elements than this."""

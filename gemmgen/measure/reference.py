@@ -16,7 +16,7 @@ from gemmgen.measure.kernels import (
     ScaleView,
     support_source,
 )
-from gemmgen.measure.operands import OperandSet
+from gemmgen.measure.operands import OperandSet, Placed
 from gemmgen.measure.problem import Problem
 
 
@@ -28,7 +28,7 @@ def columns_of(problem: Problem, half: str | None) -> range:
 
 def half_stride(problem: Problem) -> int:
     """The sums of `up` follow those of `gate`."""
-    return problem.batch * problem.shape[0] * problem.width
+    return problem.results * problem.shape[0] * problem.width
 
 
 def compute_reference(
@@ -40,10 +40,10 @@ def compute_reference(
     """
     problem, arrays = operands.problem, operands.arrays
     order = 1 if problem.layout.out == "row" else -1
-    for group, rows, columns, first in _parts(problem, ends):
-        a, b = arrays["a"].part(rows=rows), arrays["b"].part(group, columns=columns)
+    for group, rows, columns, depths, first in _parts(problem, ends):
+        a, b = arrays["a"].part(None, rows, depths), arrays["b"].part(group, depths, columns)
         extent = ArrayExtent(problem.batch, *(len(rows), len(columns))[::order])
-        arguments: list[Argument] = [*(a.view("row"), b.view("col"))[::order], extent, problem.shape[2]]
+        arguments: list[Argument] = [*(a.view("row"), b.view("col"))[::order], extent, len(depths)]
         arguments += problem.precision == "tf32", sums + 8 * first, magnitudes + 4 * first
         if problem.is_block_scaled:
             blocks = range(columns.start // SCALE_BLOCK, ceil_div(columns.stop, SCALE_BLOCK))
@@ -57,11 +57,28 @@ def compute_reference(
         queue.launch("reference", tiles, *arguments, threads=REFERENCE_THREADS, source=source)
 
 
-def _parts(problem: Problem, ends: Sequence[int]) -> Iterator[tuple[range | None, range, range, int]]:
-    """Yields each part's group, rows, columns and first sum's index. Grouped outputs are row-major."""
+def gather_factor(queue: Queue, operands: OperandSet, lines: int, address: int) -> OperandSet:
+    """Replaces the gathered factor with a copy at `address`, of the lines that `lines` lists as int32."""
+    name = str(operands.problem.gather)
+    source = operands.arrays[name]
+    array = source.array
+    copy = Placed(array, address, array.length, array.lines * array.length)
+    views = source.view(array.layout), copy.view(array.layout)
+    queue.launch_over("gather_lines", array.lines * array.length, *views, copy.extent, lines)
+    return OperandSet(operands.problem, {**operands.arrays, name: copy})
+
+
+def _parts(problem: Problem, ends: Sequence[int]) -> Iterator[tuple[range | None, range, range, range, int]]:
+    """Yields each part's matrices of B, its rows, columns and K, and its first sum's index.
+
+    Groups of rows have row-major outputs.
+    """
+    m, _, k = problem.shape
     for place, half in enumerate(HALVES if problem.epilogue.is_gated else (None,)):
+        columns, first = columns_of(problem, half), place * half_stride(problem)
         for index, (start, end) in enumerate(pairwise((0, *ends))):
-            if start < end:
+            if problem.cuts_k:
+                yield None, range(m), columns, range(start, end), first + index * m * problem.width
+            elif start < end:
                 group = range(index, index + 1) if problem.groups else None
-                first = place * half_stride(problem) + start * problem.width
-                yield group, range(start, end), columns_of(problem, half), first
+                yield group, range(start, end), columns, range(k), first + start * problem.width

@@ -100,6 +100,8 @@ def record(row: Row) -> dict[str, Any]:
         **dict(zip("mnk", problem.shape, strict=True)),
         "batch": problem.batch,
         "groups": problem.groups,
+        "groups_along": "k" if problem.cuts_k else None,
+        "gather": problem.gather,
         "dtype": problem.dtype.a,
         "b_dtype": problem.dtype.b,
         "acc_dtype": problem.dtype.acc,

@@ -60,6 +60,11 @@ class Case:
     suite: str = ""
     groups: int | None = None
 
+    def overrides(self, schedule: Schedule) -> dict[str, str]:
+        """Return the fields to lay over a schedule. One with groups along K keeps them there."""
+        is_kept = self.groups and schedule.cut == "k"
+        return {**self.fields, **({"grouped": "k"} if is_kept else {})}
+
     def batch_for(self, schedule: Schedule) -> int:
         """Return the batch as completion counts it, which is the number of groups if there are any."""
         if not schedule.grouped:

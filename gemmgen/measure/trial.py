@@ -116,7 +116,7 @@ class _Trial:
         whole = OperandSet.lay_out(problem.product, padded=False).arrays["out"]
         lacks_room = problem.epilogue.is_gated or "out" not in problem.outputs
         spares = 0
-        if lacks_room and options.timed and options.cublas and not problem.groups:
+        if lacks_room and options.timed and options.cublas and not (problem.groups or problem.gather):
             spares = min(count, timer.count_copies(whole.size, queue.gpu))
         size = own + spares * whole.size
         if size > (free := driver.free_memory()):
@@ -200,7 +200,7 @@ class _Trial:
     def _schedule(self, index: int, arguments: dict[str, Any]) -> dict[str, Any]:
         """Returns the schedule of the variant that runs this problem."""
         schedule = (self.kernels[index] or _kernel_of_matmul(self.problem, arguments)).schedule
-        sizes = dict(zip("mnk", self.problem.shape, strict=True), batch=self.problem.matrices)
+        sizes = self.problem.sizes
         chosen = (variant.schedule for variant in schedule.variants if evaluate(variant.condition, sizes))
         return to_mapping(replace(next(chosen, schedule), variants=()))
 
@@ -224,6 +224,8 @@ class _Trial:
         """Returns its finalists' graphs, the first pick first; the kind of baseline; and any remark."""
         if self.problem.groups:
             return [], "plain", "no baseline: no one product of cuBLAS's does the work of a grouped one"
+        if self.problem.gather:
+            return [], "plain", "no baseline: cuBLAS cannot gather"
         is_product = self.problem == self.problem.product
         fusion = cublas.find_fusion(self.problem)
         try:

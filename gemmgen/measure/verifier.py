@@ -5,17 +5,18 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from gemmgen.measure import bound, reductions
-from gemmgen.measure.inputs import Inputs, group_ends
+from gemmgen.measure.inputs import Inputs, group_ends, taken_lines
 from gemmgen.measure.intervals import compare_source, epilogue_arrays
 from gemmgen.measure.kernels import ArrayExtent, ElementView, Queue, members
 from gemmgen.measure.operands import GUARD_BYTES, OperandSet, aligned, poisons
 from gemmgen.measure.problem import Check, Problem
-from gemmgen.measure.reference import columns_of, compute_reference, half_stride
+from gemmgen.measure.reference import columns_of, compute_reference, gather_factor, half_stride
 from gemmgen.measure.tally import Tally, describe_damage, describe_wrong, name_axes
 from gemmgen.runtime import driver
 
@@ -53,13 +54,14 @@ class Verifier:
         self.sums = scratch + aligned(ctypes.sizeof(Tally))
         self.magnitudes = self.sums + 8 * _sums(problem)
         self._groups = self.sums + aligned(12 * _sums(problem))
-        *self._reduced, self._states, _ = reductions.lay_out(problem, self._groups + _group_bytes(problem))
-        self._ends = [problem.shape[0]]
+        self._taken = self._groups + _group_bytes(problem)
+        *self._reduced, self._states, _ = reductions.lay_out(problem, self._taken + _taken_bytes(problem))
+        self._rows = problem.shape[0]  # that have results
         self._inputs: Inputs | None = None
 
     @staticmethod
     def scratch_bytes(problem: Problem) -> int:
-        reduced = _group_bytes(problem) + aligned(reductions.lay_out(problem)[-1])
+        reduced = _group_bytes(problem) + _taken_bytes(problem) + aligned(reductions.lay_out(problem)[-1])
         return aligned(ctypes.sizeof(Tally)) + aligned(12 * _sums(problem)) + reduced
 
     @staticmethod
@@ -70,13 +72,16 @@ class Verifier:
         """Generate the inputs and their reference, for any number of checks."""
         self._operands = OperandSet.lay_out(self._problem, padded=inputs.padded).moved(self._base)
         self._operands.fill(self._queue, self._seed, inputs)
-        self._reference = self._describe_reference(inputs)
+        problem, seed = self._problem, self._seed
+        ends = group_ends(problem, inputs, seed).tolist() if problem.groups else [problem.shape[0]]
+        self._reference = self._describe_reference(inputs, ends)
         if self._inputs is None or self._inputs.kind != inputs.kind:
-            if self._problem.groups:
-                self._assign_rows(inputs)
-            compute_reference(self._queue, self._operands, self._ends, self.sums, self.magnitudes)
+            if problem.cuts_rows:
+                self._assign_rows(ends)
+            operands = self._gathered(inputs) if problem.gather else self._operands
+            compute_reference(self._queue, operands, ends, self.sums, self.magnitudes)
             reductions.compute_reductions(
-                self._queue, self._problem, self._source, self._reference, self._states, self._ends[-1]
+                self._queue, self._problem, self._source, self._reference, self._states, self._rows
             )
         self._inputs = inputs
         self._queue.wait()
@@ -102,9 +107,7 @@ class Verifier:
     def _judge(self, name: str, poison: int, inputs: Inputs) -> Check:
         queue, problem, source = self._queue, self._problem, self._source
         number, out, summary = problem.outputs.index(name), self._operands.arrays[name], Tally()
-        written = (
-            out.part(rows=range(self._ends[-1])) if "m" in problem.signature.arrays[name].extents else out
-        )
+        written = out.part(rows=range(self._rows)) if "m" in problem.signature.arrays[name].extents else out
         itemsize, layout = out.array.itemsize, out.array.layout
         job = _CompareJob(
             out=ElementView(out.address, out.view(layout).type, out.batch_stride, out.ld, 1),
@@ -133,19 +136,31 @@ class Verifier:
             worst_bound=worst.bound,
         )
 
-    def _assign_rows(self, inputs: Inputs) -> None:
-        """Notes the groups' ends, and lists each row's group and then the ends for the comparison."""
-        ends = group_ends(self._problem, inputs, self._seed)
-        self._ends = ends.tolist()
+    def _gathered(self, inputs: Inputs) -> OperandSet:
+        lines = taken_lines(self._problem, inputs, self._seed)
+        driver.copy(self._taken, lines.ctypes.data, lines.nbytes, self._queue.stream)
+        self._queue.wait()
+        return gather_factor(self._queue, self._operands, self._taken, self._taken + aligned(lines.nbytes))
+
+    def _assign_rows(self, ends: list[int]) -> None:
+        """Lists each row's group and then the groups' ends, for the comparison."""
+        self._rows = ends[-1]
         groups = np.repeat(np.arange(len(ends), dtype=np.int32), np.diff(ends, prepend=0))
-        table = np.concatenate([np.pad(groups, (0, self._problem.shape[0] - len(groups))), ends])
+        table = np.concatenate(
+            [np.pad(groups, (0, self._problem.shape[0] - len(groups))), ends], dtype=np.int32
+        )
         driver.copy(self._groups, table.ctypes.data, table.nbytes, self._queue.stream)
         self._queue.wait()
 
-    def _describe_reference(self, inputs: Inputs) -> Any:
+    def _describe_reference(self, inputs: Inputs, ends: list[int]) -> Any:
         problem = self._problem
-        rows, columns, products = problem.shape[0], problem.width, problem.shape[2]
-        products = 1 if inputs.kind == "single" else products
+        rows, columns = problem.shape[0], problem.width
+        depths = (
+            {max(1, end - start) for start, end in pairwise((0, *ends))}
+            if problem.cuts_k
+            else {problem.shape[2]}
+        )
+        tolerance = max(bound.sum_tolerance(problem, 1 if inputs.kind == "single" else k) for k in depths)
         arrays = [
             self._operands.arrays[read.name].part(
                 columns=columns_of(problem, read.half) if read.half else None
@@ -158,11 +173,11 @@ class Verifier:
             magnitudes=self.magnitudes,
             rows=rows,
             columns=columns,
-            batch_stride=0 if problem.groups else rows * columns,
+            batch_stride=0 if problem.cuts_rows else rows * columns,
             row_stride=row_stride,
             column_stride=column_stride,
             half_stride=half_stride(problem),
-            tolerance=0.0 if inputs.integers else bound.sum_tolerance(problem, products),
+            tolerance=0.0 if inputs.integers else tolerance,
             least_magnitude=bound.least_magnitude(problem),
             groups=self._groups,
             ends=self._groups + 4 * rows,
@@ -189,8 +204,16 @@ def _merge(checks: dict[str, Check]) -> Check:
 
 
 def _group_bytes(problem: Problem) -> int:
-    return aligned(4 * (problem.shape[0] + problem.groups)) if problem.groups else 0
+    return aligned(4 * (problem.shape[0] + problem.matrices)) if problem.cuts_rows else 0
+
+
+def _taken_bytes(problem: Problem) -> int:
+    """Counts those of the numbers of a gather's lines, and of a copy of those lines."""
+    if not problem.gather:
+        return 0
+    array = problem.arrays[problem.gather]
+    return aligned(4 * array.lines) + aligned(array.bytes)
 
 
 def _sums(problem: Problem) -> int:
-    return problem.batch * problem.shape[0] * problem.shape[1]
+    return problem.results * problem.shape[0] * problem.shape[1]

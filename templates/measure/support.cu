@@ -66,6 +66,15 @@ extern "C" __global__ void fill(ElementView array, Extent extent, Index seed, Di
   }
 }
 
+// Copies the source's lines of these numbers. One that it lacks becomes zeros.
+extern "C" __global__ void gather_lines(ElementView source, ElementView target, Extent extent, const int* numbers) {
+  for (Index i = first_index(); i < extent.lines * extent.length; i += index_step()) {
+    const Index line = i / extent.length, position = i - line * extent.length, number = numbers[line];
+    const bool exists = number >= 0 && number < extent.lines;
+    target.set_bits(target.offset(0, line, position), exists ? source.bits(source.offset(0, number, position)) : 0);
+  }
+}
+
 constexpr int TILE = {{ tile }}, THREADS = {{ threads }}, DEPTH = 16;
 constexpr int LINES = 8, POSITIONS = 4;  // of the result, for each thread
 constexpr int ACROSS = TILE / POSITIONS, FETCHES = TILE * DEPTH / THREADS;

@@ -4,7 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from gemmgen import DeviceArray, Kernel
-from gemmgen.manifest.signature import A_SCALES, B_SCALES, OFFSETS, ArgumentSpec, stored_signature
+from gemmgen.manifest.signature import (
+    A_SCALES,
+    B_SCALES,
+    INDEX,
+    OFFSETS,
+    SOURCE_LINES,
+    ArgumentSpec,
+    stored_signature,
+)
 from gemmgen.runtime import driver
 from gemmgen.runtime.context import on_device
 from gemmgen.toolchain.artifact import read_artifact
@@ -32,7 +40,7 @@ def _sample() -> list[str]:
     return names
 
 
-EXPORTED = _sample()
+EXPORTED = [*_sample(), "gathered_rows", "gathered_k"]
 
 
 def _member(spec: ArgumentSpec, array: DeviceArray) -> CArray | CScales:
@@ -51,14 +59,21 @@ class ExportedKernel(Kernel):
         self._launcher = launcher
 
     def _args(self, a: DeviceArray, b: DeviceArray, **given: Any) -> Any:
-        given |= {"a": a, "b": b}
+        given |= {"a": a, "b": b, OFFSETS: given.get("offsets")}
         given[A_SCALES], given[B_SCALES] = given.get("block_scales", (None, None))
         fields = {"m": a.shape[-2], "n": b.shape[-1], "k": a.shape[-1]}
         fields["batch"] = max(x.shape[0] if len(x.shape) == 3 else 1 for x in (a, b))
+        if given[OFFSETS] is not None:
+            fields["batch"] = given[OFFSETS].shape[0]
+        if name := self.artifact.manifest.gather:
+            taken = given[name]
+            given[name], given[INDEX] = taken.array.T if taken.is_transposed else taken.array, taken.index
+            fields[SOURCE_LINES] = taken.array.shape[0]
+        self._dense = {}
         for spec in stored_signature(self.artifact.manifest).arguments:
-            if spec.name == OFFSETS:
-                self._offsets = DeviceArray.from_numpy(given["offsets"].numpy())  # a dense copy
-                fields["offsets"] = self._offsets.address
+            if spec.is_bare:
+                self._dense[spec.name] = DeviceArray.from_numpy(given[spec.name].numpy())
+                fields[spec.label] = self._dense[spec.name].address
             else:
                 value = given[spec.name]
                 fields[spec.label] = value if spec.role == "scalar" else _member(spec, value)

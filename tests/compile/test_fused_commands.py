@@ -82,6 +82,24 @@ def test_a_grouped_schedule_has_eight_groups_unless_told():
         assert report["counts"]["flops"] == 2 * 16 * 256 * 128
 
 
+def test_every_command_keeps_a_schedules_gather_and_its_groups_along_k(fake):
+    arguments = ("expert_gradients", "--shape", "16x32x200", "--groups", "5")
+    report = json.loads(invoke("explain", *arguments, "--json"))
+    assert report["outputs"][0]["shape"] == [5, 16, 32] and report["counts"]["flops"] == 2 * 16 * 32 * 200
+    assert [each["role"] for each in report["launches"]] == ["sorting", "product"]
+    output, (row,) = bench(*arguments)
+    assert (row["status"], row["groups"], row["groups_along"], row["gather"]) == ("ok", 5, "k", "b")
+    traffic = 2 * (16 * 200 + 200 * 32 + 5 * 16 * 32) + 4 * (200 + 5)
+    assert row["gb_per_s"] * row["us"] * 1e3 == pytest.approx(traffic)
+    output = invoke("tune", *arguments, "--seconds", "0.01", "-o", "tuned.yaml")
+    assert "16x32x200 in 5 groups along K, b gathered" in output
+    winner = yaml.safe_load(Path("tuned.yaml").read_text())
+    assert (winner["grouped"], winner["gather"]) == ("k", "b")
+    for gather, is_served in (("b", True), ("none", False)):
+        asked = read_schedule("expert_gradients", {"arch": "sm_90a", "shape": "16x32x200", "gather": gather})
+        assert (with_saved_tuning(asked, 5, describe_gpu()) != asked) == is_served
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -8,7 +8,7 @@ from tests.cases.given import scaled
 from tests.emulated.device import Emulator, emulate
 from tests.fake_gpu.checking import problem_of
 from tests.fake_gpu.numpy_runner import needs_compiler, support_work
-from tests.gpu.test_verifier_fused import EVERYTHING
+from tests.gpu.test_verifier_fused import EVERYTHING, INDEXED
 from tests.gpu.test_verifier_reductions import REDUCING
 
 pytestmark = needs_compiler
@@ -50,7 +50,7 @@ def test_block_scales_of_other_types_pass(emulator, types):
     assert (row.schedule["dtype"]["a.scales"], row.schedule["dtype"]["b.scales"]) == types
 
 
-@pytest.mark.parametrize(("shape", "batch", "fields"), REDUCING)
-def test_generated_reductions_pass(emulator, shape, batch, fields):
+@pytest.mark.parametrize(("shape", "batch", "fields"), [*REDUCING, *INDEXED])
+def test_generated_reductions_gathers_and_groups_pass(emulator, shape, batch, fields):
     (row,) = trial.measure(problem_of(shape, batch, **fields), [Candidate("matmul")], Options(timed=False))
     assert row.status == "ok", row.message

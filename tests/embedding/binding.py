@@ -4,6 +4,7 @@ import ctypes
 from ctypes import byref, c_char_p, c_double, c_float, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
+from gemmgen.manifest.signature import stored_signature
 from gemmgen.toolchain.artifact import read_artifact
 from tests.embedding import tools
 
@@ -42,10 +43,11 @@ class Launcher:
             for each in self.manifest.operands
         ]
         self._args = _struct(
-            [(name, c_int64) for name in ("m", "n", "k", "batch")]
+            [(name, c_int64) for name in stored_signature(self.manifest).sizes]
             + [(name, CArray) for name in ("a", "b", "out") if name != "out" or name in self.manifest.outputs]
             + [(name, CScales) for name in ("a_scales", "b_scales") if self.manifest.block_scaled]
-            + [("offsets", c_void_p)] * self.manifest.grouped
+            + [("offsets", c_void_p)] * bool(self.manifest.grouped)
+            + [("index", c_void_p)] * bool(self.manifest.gather)
             + [("operands", _struct(operands))]
         )
 

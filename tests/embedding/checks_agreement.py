@@ -11,8 +11,10 @@ from gemmgen.dtypes import DTYPES
 from gemmgen.errors import UsageError
 from gemmgen.language.tree import ELEMENTS
 from gemmgen.manifest.format import OUTPUT_KINDS
+from gemmgen.manifest.signature import MATRICES, SOURCE_LINES, stored_signature
 from gemmgen.runtime.device_array import DeviceArray
 from gemmgen.runtime.kernel import Kernel
+from gemmgen.runtime.taken import take
 from gemmgen.toolchain.artifact import read_artifact
 from tests.embedding import stand_in
 from tests.embedding.binding import CArray, CScales, Refused, link_launchers
@@ -20,7 +22,7 @@ from tests.embedding.binding import CArray, CScales, Refused, link_launchers
 SCHEDULES = {
     **{name: name for name in ("mlp_up", "residual", "decode", "stream_k")},
     **{name: name for name in ("gemm_fp8", "gemm_split", "gemm_fp64", "sgemm_4_pipelined")},
-    **{name: name for name in ("swiglu", "mlp_train", "fp8_block", "experts")},
+    **{name: name for name in ("swiglu", "mlp_train", "fp8_block", "experts", "expert_gradients")},
     "fused": {
         "name": "fused",
         "dtype": "e4m3",
@@ -50,6 +52,7 @@ SCHEDULES = {
         "tile": [64, 64, 64],
         "epilogue": "best[m]: argmax(acc); total[n]: sum(acc); peak[0]: max(acc) * s[group]",
     },
+    "gathering": {"name": "gathering", "dtype": "fp16", "gather": "a", "index_dtype": "int64"},
     "transposed": {"name": "transposed", "dtype": "tf32", "layout": "col,row", "tile": [64, 64, 32]},
     "promised": {"name": "promised", "dtype": "fp16", "alignment": 16, "epilogue": "acc + c[m, n]"},
     "everything": {
@@ -117,6 +120,9 @@ def draw_problem(manifest, seed, base):
         is_odd = m > 0 and draw.random() < 0.1
         n += -n % (256 if manifest.block_scaled else 2) + is_odd
     width, varies = n // 2 if manifest.gated else n, not manifest.grouped
+    signature, sizes = stored_signature(manifest), {"m": m, "n": n, "k": k, "batch": batch or 0}
+    if manifest.gather:
+        sizes[SOURCE_LINES] = draw.choice(SIZES[:-1])
     if max(m * n, m * k, n * k) * (batch or 1) > 2**37:  # no GPU has that much memory
         return draw_problem(manifest, f"{seed}, again", base)
     is_tidy = draw.random() < 0.3
@@ -126,13 +132,9 @@ def draw_problem(manifest, seed, base):
         return draw_array(draw, next(addresses), dtype, layout, shape, batch if is_batched else None, is_tidy)
 
     arrays = {
-        name: array(matrix.dtype, matrix.layout, shape, varies or name == "b")
-        for name, matrix, shape in (
-            ("a", manifest.a, (m, k)),
-            ("b", manifest.b, (k, n)),
-            ("out", manifest.out, (m, width)),
-        )
-        if name != "out" or name in manifest.outputs
+        name: array(spec.dtype, spec.layout, spec.sized(sizes), spec.batched)
+        for name, spec in signature.arrays.items()
+        if name in MATRICES
     }
     if manifest.block_scaled:
         depth, across = -(-k // 128), -(-n // 128)
@@ -141,6 +143,9 @@ def draw_problem(manifest, seed, base):
     if manifest.grouped:
         offsets = DeviceArray(next(addresses), (batch,), "int32", device=0)
         arrays["offsets"] = PairedArray(offsets, offsets.address)
+    if axis := signature.gathered_axis:
+        index = DeviceArray(next(addresses), (sizes[axis],), manifest.index_dtype, device=0)
+        arrays["index"] = PairedArray(index, index.address)
     scalars = {}
     for operand in manifest.operands:
         if operand.kind == "scalar":
@@ -151,7 +156,7 @@ def draw_problem(manifest, seed, base):
             shapes = {"single": (1,), "row": (m,), "column": (width,), "halves": (n,)}
             shape = shapes.get(operand.kind.removesuffix("_output"), (m, width))
             arrays[operand.name] = array(operand.dtype, manifest.out.layout, shape, operand.batched)
-    return {"m": m, "n": n, "k": k, "batch": batch or 0}, arrays, scalars
+    return sizes, arrays, scalars
 
 
 def from_c(launcher, sizes, arrays, scalars, stream):
@@ -170,6 +175,8 @@ def from_c(launcher, sizes, arrays, scalars, stream):
 def from_python(kernel, arrays, scalars, stream):
     operands = {**scalars, **{name: array.python for name, array in arrays.items()}}
     a, b, out = (operands.pop(name, None) for name in ("a", "b", "out"))
+    if gather := kernel.artifact.manifest.gather:  # which is row-major in these schedules
+        a, b = (take(x, operands.pop("index")) if name == gather else x for name, x in (("a", a), ("b", b)))
     more = {"out": out, "offsets": operands.pop("offsets", None), "operands": operands}
     if "a_scales" in operands:
         more["block_scales"] = operands.pop("a_scales"), operands.pop("b_scales")

@@ -106,12 +106,20 @@ def scaled_product(product, a, b, a_scales, b_scales):
     )
 
 
+def gathered(array, index):
+    exists = (index >= 0) & (index < len(array))
+    return np.where(exists[:, None], array[index * exists], array.dtype.type(0))
+
+
 def multiply(product, a, b, block_scales=None, offsets=None):
-    """With offsets, only the rows that are in a group."""
+    """With groups of rows, only the rows that are in one."""
     if offsets is None:
         return scaled_product(product, a, b, *block_scales) if block_scales else product(a, b)
-    parts = []
-    for group, rows in enumerate(itertools.starmap(slice, itertools.pairwise((0, *offsets)))):
+    parts, spans = [], list(itertools.starmap(slice, itertools.pairwise((0, *offsets))))
+    if b.ndim == 2:
+        zeros = np.zeros_like(product(a[:, :1], b[:1]))
+        return np.stack([product(a[:, k], b[k]) if k.start < k.stop else zeros for k in spans])
+    for group, rows in enumerate(spans):
         scales = block_scales and (block_scales[0][rows], block_scales[1][group])
         parts.append(multiply(product, a[rows], b[group], scales))
     return np.concatenate(parts)

@@ -12,6 +12,7 @@ from gemmgen.measure.verifier import Verifier
 from gemmgen.runtime import driver
 from gemmgen.runtime.context import on_device
 from gemmgen.runtime.device_array import Allocation, DeviceArray
+from gemmgen.runtime.taken import Taken
 from tests.fake_gpu import arithmetic
 
 
@@ -53,6 +54,9 @@ def to_host(value):
         return {name: to_host(each) for name, each in value.items()}
     if isinstance(value, tuple):
         return tuple(map(to_host, value))
+    if isinstance(value, Taken):
+        lines = arithmetic.gathered(value.array.numpy(), value.index.numpy())
+        return lines.T if value.is_transposed else lines
     return value if isinstance(value, float) else value.numpy()
 
 
@@ -80,7 +84,12 @@ def check_of(
         offsets = call.get("offsets")
         acc = arithmetic.multiply(product, call["a"], call["b"], call.get("block_scales"), offsets)
         exact = arithmetic.apply_epilogue(
-            problem.dtype, problem.epilogue, acc, call["operands"], offsets, fold
+            problem.dtype,
+            problem.epilogue,
+            acc,
+            call["operands"],
+            offsets if problem.cuts_rows else None,
+            fold,
         )
         results = {name: store(values, problem.arrays[name].dtype) for name, values in exact.items()}
         if change_result:

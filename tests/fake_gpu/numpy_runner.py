@@ -18,6 +18,7 @@ from gemmgen.language.reader import read_schedule
 from gemmgen.manifest.signature import A_SCALES, B_SCALES, OFFSETS
 from gemmgen.measure import cublas, kernels
 from gemmgen.runtime import dispatch
+from gemmgen.runtime.taken import Taken, unwrap
 from gemmgen.runtime.views import numpy_dtype
 from gemmgen.toolchain import cache
 from tests.fake_gpu import arithmetic
@@ -70,6 +71,9 @@ def support_work(source, symbol, geometry, parameters, sizes):
 
 
 def on_host(array):
+    if isinstance(array, Taken):
+        lines = arithmetic.gathered(on_host(array.array), on_host(array.index))
+        return lines.T if array.is_transposed else lines
     return host_array(array.address, array.shape, array.strides, array.dtype)
 
 
@@ -96,7 +100,8 @@ class NumpyRunner(Runner):
             _misbehave(name.removesuffix("_late"))
 
     def _run(self, real, source, a, b, out, operands, stream, workspace):
-        real(source, a, b, out, operands, stream, workspace)  # for its checks
+        left, right, named = unwrap(a, b, operands)
+        real(source, left, right, out, named, stream, workspace)  # for its checks
         if stream not in self._gpu.captures:  # a capture repeats the call that came before it
             arguments = dispatch.Arguments(source, a, b, out, operands, stream, workspace)
             with arguments.exchange.borrow():
@@ -112,6 +117,7 @@ class NumpyRunner(Runner):
             scales = (values[A_SCALES], values[B_SCALES]) if A_SCALES in values else None
             offsets, types = values.get(OFFSETS), dict(schedule.dtype.arrays, out=manifest.out.dtype)
             acc = arithmetic.multiply(product, on_host(a), on_host(b), scales, offsets)
+            offsets = offsets if schedule.cut == "m" else None  # groups along K are a batch from here on
             results = arithmetic.apply_epilogue(schedule.dtype, schedule.epilogue, acc, values, offsets)
             for name, result in results.items():
                 written = on_host(out) if name == "out" else values[name]
@@ -120,7 +126,7 @@ class NumpyRunner(Runner):
                 on_host(out)[..., 3, 5] += numpy_dtype(manifest.out.dtype).type(100)
 
         seconds = self.seconds_of(manifest, (*a.shape[:-1], b.shape[-1]) if out is None else out.shape)
-        self._gpu.enqueue(stream, Enqueued(manifest.name, multiply, seconds, {"a": a.address}))
+        self._gpu.enqueue(stream, Enqueued(manifest.name, multiply, seconds, {"a": left.address}))
         return out
 
 

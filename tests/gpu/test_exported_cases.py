@@ -1,4 +1,4 @@
-"""A sample of the reducing cases on the GPU, launched from C."""
+"""A sample of the reducing and gathering cases on the GPU, launched from C."""
 
 import pytest
 

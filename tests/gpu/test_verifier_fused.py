@@ -18,6 +18,12 @@ EVERYTHING = {
     "scaling": "block",
     "grouped": True,
 }
+ALONG_K = {"grouped": "k", "layout": "col,row"}
+INDEXED = [
+    ((70, 40, 50), 4, {"grouped": True, "gather": "a", "index_dtype": "int64"}),
+    ((20, 134, 150), 5, {"grouped": "k", "layout": "col,row,col", "gather": "b"}),
+    ((20, 33, 40), 2, {"gather": "b"}),
+]
 on_integers_and_reals = pytest.mark.parametrize("inputs", [PADDED, REALS], ids=lambda inputs: inputs.name)
 
 
@@ -35,6 +41,9 @@ on_integers_and_reals = pytest.mark.parametrize("inputs", [PADDED, REALS], ids=l
         ((3, 40, 50), 9, {"grouped": True, "layout": "col,row"}),
         ((1, 8, 8), 1, {"grouped": True}),
         ((40, 256, 140), 4, EVERYTHING),
+        ((20, 34, 3), 9, {**ALONG_K, "gather": "a", "epilogue": GATED}),
+        ((20, 34, 90), 3, {**ALONG_K, "epilogue": "out: acc + c[group, m, n]; total[m]: sum(out)"}),
+        *INDEXED,
     ],
 )
 def test_right_fused_kernels_pass(shape, batch, fields):
@@ -53,6 +62,25 @@ def test_the_reference_of_everything_at_once_agrees_with_numpy():
         exact = np.concatenate([x @ y for x, y in zip(np.split(a, call["offsets"][:-1]), b, strict=True)])
         sums = DeviceArray(verifier.sums, (2, m, n // 2), "fp64", device=0).numpy()
         np.testing.assert_allclose(np.concatenate(sums, 1), exact, rtol=0, atol=1e-12)
+
+
+@on_integers_and_reals
+def test_a_group_along_k_that_takes_its_neighbours_line_is_caught(inputs):
+    def move_one_end(call):
+        call["offsets"][1] += 1
+
+    failure = failure_of(problem_of((20, 30, 200), 4, **ALONG_K), inputs, change_call=move_one_end)
+    assert "within group 1.." in failure
+
+
+def test_a_gather_that_reads_a_missing_line_is_caught():
+    def fill_missing_lines(call):
+        is_missing = ~call["a"].any(1)
+        assert 0 < is_missing.sum() < 20
+        call["a"][is_missing] = 1
+
+    problem = problem_of((100, 30, 64), gather="a")
+    assert "elements are wrong" in failure_of(problem, PADDED, change_call=fill_missing_lines)
 
 
 def test_the_passes_vary_the_scales_and_the_groups():
