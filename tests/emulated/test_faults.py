@@ -127,6 +127,23 @@ FAULTS = {
         *(r"store_global\(counter, 0u\)", "store_global(counter, 1u)"),
         "not left clear",
     ),
+    "no proxy fence after a gather": (
+        *("gathered_rows", "one"),
+        *(r"ptx::fence_async\(\);(  // cp.async)", r"\1"),
+        "wgmma reads copies of cp.async",
+    ),
+    "arrival before a gather has landed": (
+        *("gathered_rows", "ring_laps"),
+        *(r"ptx::arrive_after_copies\(full", "ptx::arrive(full"),
+        f"{WRONG}|wgmma reads copies",
+    ),
+    "unchecked index": (
+        "gathered_k",
+        "ring_laps",
+        r"line >= lines;",
+        "int(line) < 0;",
+        f"{WRONG}|out of bounds",
+    ),
     "short wait for copies": ("copy_ring", "ring_laps", r"copies<STAGES - 2>", "copies<STAGES - 1>", WRONG),
     "exit before copies": (
         "copy_ring",
