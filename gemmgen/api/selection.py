@@ -27,7 +27,8 @@ MAX_KERNELS = 256
 _MOST_WEIGHTS = 1024  # of one selector
 _MOST_COMPILATIONS = 8
 _MOST_SMALLER_TILES = 3
-_HARMLESS_SPILL = 32  # bytes, which cost far less than a smaller tile does
+# So many bytes cost far less than a smaller tile does. An expert's gradients spill more, but once a tile.
+_HARMLESS_SPILL, _HARMLESS_GROUPED_SPILL = 32, 128
 
 Shape = tuple[int, int, int]
 
@@ -69,7 +70,8 @@ def _kept_kernel(key: Schedule) -> Kernel:
 
 
 def _spills(kernel: Kernel) -> bool:
-    return any(report.spill_stores > _HARMLESS_SPILL for report in kernel.artifact.reports)
+    most = _HARMLESS_GROUPED_SPILL if kernel.artifact.manifest.grouped else _HARMLESS_SPILL
+    return any(report.spill_stores > most for report in kernel.artifact.reports)
 
 
 def _smaller_tiles(tile: tuple[int, int, int]) -> Iterator[tuple[int, int, int]]:

@@ -20,6 +20,7 @@ MENU_SIZE = 12
 _ROUND_COUNTS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _OTHER_COUNTS = (8, 48, 96, 160, 192, 272, 384, 576, 768, 1088, 1536, 3072, 6272)
 _DEEP_COUNTS = (32768, 131072, 1048576)  # for K alone, whose length decides how finely it is split
+_GROUPED_COUNTS = (32768, 65536, 131072, 262144, 1048576)  # which many groups share
 _ROUND_SHARE = 5.0  # callers pad to powers of two
 _RUN = 250  # consecutive counts that are predicted together
 _MOST_FORESEEN = 16384
@@ -58,7 +59,8 @@ def _predict(table: Table, workload: Workload, m: int | None, counts: Sequence[i
 
 
 def _counts(workload: Workload, m: int | None) -> list[int]:
-    return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *(() if m is None else _DEEP_COUNTS)]
+    further = _GROUPED_COUNTS if workload.schedule.grouped else () if m is None else _DEEP_COUNTS
+    return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *further]
 
 
 def _menu(workload: Workload, m: int | None = None) -> list[int]:

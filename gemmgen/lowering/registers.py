@@ -94,7 +94,9 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
         fixed += scales.registers
     least_for_mma, usual_for_mma = design.family.registers(design, tiling)
     usual = fixed + usual_for_mma + USUAL_OVERHEAD
-    usual += SHARING_OVERHEAD if tiling.scheduler == "shared" or design.grouped else 0
+    # A plain wgmma main loop needs so little else that the groups' few registers fit beside it.
+    tracks_groups = design.grouped and (usual_for_mma or not specialized)
+    usual += SHARING_OVERHEAD if tiling.scheduler == "shared" or tracks_groups else 0
     usual += GATHER_OVERHEAD if design.matrix_types and subtiles.transposed else 0
     state_bytes = sum(each.state_bytes for each in list_reductions(design.dtype, design.epilogue))
     usual += REDUCTION_OVERHEAD * min(2, ceil_div(state_bytes, 4))
