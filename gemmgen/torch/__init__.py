@@ -11,9 +11,11 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
 from gemmgen.torch import backend
 from gemmgen.torch.layers import linear
 from gemmgen.torch.loss import linear_cross_entropy
+from gemmgen.torch.moe import models
 from gemmgen.torch.moe.layer import experts
 from gemmgen.torch.patching import patch, unpatch
 
 __all__ = ["experts", "linear", "linear_cross_entropy", "patch", "unpatch"]
 
 backend.register()
+models.register()

@@ -9,6 +9,7 @@ from torch import nn
 
 from gemmgen.errors import UsageError
 from gemmgen.torch.loss_models import defer, has_other_hooks, is_causal_model, is_model, remove_hook
+from gemmgen.torch.moe.models import is_experts, module_objection
 from gemmgen.torch.report import Report, make_report
 from gemmgen.torch.routing import CONV1D_HOME, has_foreign_forward, is_routed, route, unroute
 from gemmgen.torch.support import is_plain, objection
@@ -26,13 +27,17 @@ def _is_linear(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Linear") and not any(map(_is_linear, module.children()))
 
 
+def _is_layer(module: nn.Module) -> bool:
+    return _is_linear(module) or is_experts(module)
+
+
 def _layer_objection(layer: nn.Module) -> str:
     kind = type(layer)
     if nn.utils.parametrize.is_parametrized(layer):
         return "it is parametrized"
     if kind is nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "MultiheadAttention uses its weight without calling it"
-    if kind not in _routable_classes():
+    if kind not in _routable_classes() and not is_experts(layer):
         return f"it is a {kind.__module__}.{kind.__qualname__}, which may compute something else"
     if has_foreign_forward(layer):
         return "its forward method has been replaced"
@@ -40,6 +45,8 @@ def _layer_objection(layer: nn.Module) -> str:
 
 
 def _parameter_objection(layer: nn.Module) -> str:
+    if is_experts(layer):
+        return module_objection(layer)
     weight = layer.weight
     for name, tensor in (("weight", weight), ("bias", layer.bias)):
         if tensor is not None and not is_plain(tensor):
@@ -55,7 +62,7 @@ def _check_model(function: str, model: object) -> None:
 def _skipped(model: nn.Module, skip: str | Iterable[str]) -> dict[int, str]:
     """Return the reason for each layer that `skip` matches under any of its names, by the layer's id."""
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str | bytes) else [skip]
-    layers = {name: each for name, each in model.named_modules(remove_duplicate=False) if _is_linear(each)}
+    layers = {name: each for name, each in model.named_modules(remove_duplicate=False) if _is_layer(each)}
     reasons: dict[int, str] = {}
     for pattern in patterns:
         if not isinstance(pattern, str):
@@ -97,11 +104,11 @@ def _fuse_losses(model: nn.Module, skipped: dict[int, str]) -> dict[str, str]:
 
 
 def patch(model: nn.Module, *, loss: bool = False, skip: str | Iterable[str] = ()) -> Report:
-    """Route the model's linear layers through gemmgen, in place. Types, parameters and hooks are kept.
+    """Route the model's linear layers and transformers' experts through gemmgen, in place.
 
-    `skip` holds shell-style patterns. A layer is left to PyTorch if one matches its name or a parent's.
-    With `loss`, a causal model of transformers that gets labels uses `linear_cross_entropy`, and returns None
-    for its logits.
+    Types, parameters and hooks are kept. `skip` holds shell-style patterns. A layer is left to PyTorch if one
+    matches its name or a parent's. With `loss`, a causal model of transformers that gets labels uses
+    `linear_cross_entropy`, and returns None for its logits.
     """
     _check_model("patch", model)
     if not isinstance(loss, bool):
@@ -111,7 +118,7 @@ def patch(model: nn.Module, *, loss: bool = False, skip: str | Iterable[str] = (
         remove_hook(layer)
         if is_model(layer) and not loss:
             unroute(layer)
-        if not _is_linear(layer):
+        if not _is_layer(layer):
             continue
         if reason := skipped.get(id(layer)) or ("" if is_routed(layer) else _layer_objection(layer)):
             unroute(layer)

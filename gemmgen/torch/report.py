@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from gemmgen.torch.moe.models import is_experts
+
 _MOST_NAMES = 3  # printed for one reason
 
 
@@ -21,11 +23,12 @@ class Report:
     """Layers and parameters go by their names in the model."""
 
     routed: tuple[str, ...]
-    left: dict[str, str]  # PyTorch runs these linear layers, each for the reason given.
-    others: dict[str, str] = field(default_factory=dict)  # No linear layer holds these weights.
+    left: dict[str, str]  # PyTorch runs these layers, each for the reason given.
+    others: dict[str, str] = field(default_factory=dict)  # No such layer holds these weights.
     sizes: dict[str, int] = field(default_factory=dict)  # These count each name's elements of weights.
     # For each model whose loss was to be fused, this says why it is not, or is empty if it is.
     losses: dict[str, str] = field(default_factory=dict)
+    experts: tuple[str, ...] = ()  # These of the layers, routed or left, are modules of experts.
 
     @property
     def share(self) -> float:
@@ -35,10 +38,17 @@ class Report:
     def _size(self, names: tuple[str, ...]) -> int:
         return sum(self.sizes.get(name, 0) for name in names)
 
+    def _count(self, of_experts: bool) -> str:
+        routed, left = (
+            sum((name in self.experts) == of_experts for name in x) for x in (self.routed, self.left)
+        )
+        return f"{routed} of {routed + left}"
+
     def __str__(self) -> str:
         total, reasons = sum(self.sizes.values()), self.left | self.others
+        experts = f" and {self._count(True)} layers of experts" if self.experts else ""
         lines = [
-            f"gemmgen runs {len(self.routed)} of {len(self.routed) + len(self.left)} linear layers, "
+            f"gemmgen runs {self._count(False)} linear layers{experts}, "
             f"which hold {_percent(self._size(self.routed), total)} of the weights"
         ]
         groups = {why: tuple(name for name in reasons if reasons[name] == why) for why in reasons.values()}
@@ -79,4 +89,5 @@ def make_report(model: nn.Module, routed: list[str], left: dict[str, str], losse
         if id(weight) in uncounted:
             owner = modules[name.rpartition(".")[0]]
             others[name], sizes[name] = f"{type(owner).__name__} is not a linear layer", weight.numel()
-    return Report(tuple(routed), left, others, dict(sizes), losses)
+    experts = tuple(name for name in (*routed, *left) if is_experts(modules[name]))
+    return Report(tuple(routed), left, others, dict(sizes), losses, experts)

@@ -2,7 +2,7 @@
 
 The layer keeps its type, by which quantizers and adapters recognize it. A method that is set on an instance
 would stay bound to the original in a copy, so the layer also gets its own ways to be copied and replicated.
-A causal model whose loss is fused gets its methods in the same way.
+A module of experts, and a causal model whose loss is fused, get their methods in the same way.
 """
 
 import functools
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gemmgen.errors import UsageError
 from gemmgen.torch.layer_calls import run_layer
 from gemmgen.torch.loss_models import is_model, run_model
+from gemmgen.torch.moe.models import is_experts, run_experts
 
 CONV1D_HOME = "transformers.pytorch_utils"
 
@@ -104,10 +105,28 @@ def _model_route_class(original: Any) -> type[_RouteBase]:
     return ModelRoute
 
 
+@functools.cache
+def _experts_route_class(original: Any) -> type[_RouteBase]:
+    names = list(inspect.signature(original).parameters)[1:]
+
+    class ExpertsRoute(_RouteBase):
+        @functools.wraps(original, assigned=("__doc__",))
+        def forward(self, *arguments: Any, **keywords: Any) -> Any:
+            layer = self.layer()
+            inputs = [*arguments, *[keywords[name] for name in names[len(arguments) :] if name in keywords]]
+            is_sound = len(inputs) == len(arguments) + len(keywords) == 3 and is_routed(layer)
+            result = run_experts(layer, *inputs) if is_sound and type(layer).forward is original else None
+            return type(layer).forward(layer, *arguments, **keywords) if result is None else result
+
+    return ExpertsRoute
+
+
 def new_route(layer: nn.Module) -> _RouteBase:
     """Return the holder of the layer's methods. Pickles of patched models may name this function."""
     if is_model(layer):
         return _model_route_class(type(layer).forward)(layer)
+    if is_experts(layer):
+        return _experts_route_class(type(layer).forward)(layer)
     base = next((kind for kind in type(layer).__mro__ if kind.__module__ == CONV1D_HOME), nn.Linear)
     return _route_class(base)(layer)
 
@@ -126,7 +145,7 @@ def has_foreign_forward(layer: nn.Module) -> bool:
 
 
 def route(layer: nn.Module) -> None:
-    """Route a `Linear`, a `Conv1D` or a causal model. A later wrapper of its `forward` stays in place."""
+    """Route a linear layer, experts or a causal model. A later wrapper of its `forward` stays in place."""
     holder = new_route(layer)
     for name, method in _METHODS.items():
         if name != "forward" or not has_foreign_forward(layer):

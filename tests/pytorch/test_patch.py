@@ -145,12 +145,16 @@ def test_the_report_names_the_experts(device):
     model = transformers.Qwen3MoeForCausalLM(config).to(device)
     if not hasattr(model.model.layers[0].mlp.experts, "gate_up_proj"):
         pytest.skip("this version of transformers makes each expert of linear layers")
-    report, routed = patch(model), 8 * K * K + 100 * K
+    report, routed = patch(model, skip="*.experts"), 8 * K * K + 100 * K
     assert report.share == routed / (routed + 100 * K + 2 * 64 * K + 2 * 64 * 3 * N * K)
     first, second, *_ = str(report).splitlines()
-    assert first == "gemmgen runs 9 of 9 linear layers, which hold 1.9% of the weights"
-    assert "model.layers.0.mlp.experts.gate_up_proj" in second and second.endswith("(96.9%)")
+    assert (
+        first
+        == "gemmgen runs 9 of 9 linear layers and 0 of 2 layers of experts, which hold 1.9% of the weights"
+    )
+    assert "model.layers.0.mlp.experts, " in second and second.endswith("(96.9%)")
     assert {"model.embed_tokens.weight", "model.layers.1.mlp.gate.weight"} < report.others.keys()
+    assert "2 of 2 layers of experts, which hold 98.8% of the weights" in str(patch(model))
 
 
 def test_the_report_counts_a_tied_weight_once(device):
