@@ -46,6 +46,10 @@ def c_string(text: str) -> str:
     return '"' + "".join(escaped) + '"'
 
 
+def c_braces(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
 def c_comment(text: str) -> str:
     """Returns text that cannot leave the one-line comment that it is put in."""
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", re.sub(r"[^ -~]", " ", text))
