@@ -47,13 +47,17 @@ def _with_arch(schedule: Schedule, gpu: Gpu) -> Schedule:
 
 def complete_for(schedule: Schedule, *, batch: int = 1, device: int = 0) -> Schedule:
     """Completes a schedule for a GPU, by its saved tunings or the model. The arch defaults to the GPU's."""
-    gpu = driver.device_info(device)
+    return complete_on(driver.device_info(device), schedule, batch)
+
+
+def complete_on(gpu: Gpu, schedule: Schedule, batch: int) -> Schedule:
+    """Does the same for a GPU that need not be present."""
     return complete(with_saved_tuning(_with_arch(schedule, gpu), batch, gpu), batch=batch, gpu=gpu)
 
 
-def _key(schedule: Schedule, batch: int, device: int) -> Schedule:
+def _key(schedule: Schedule, batch: int, gpu: Gpu) -> Schedule:
     """Returns the completed schedule without its shape, so that problems which run one kernel share it."""
-    return _everywhere(complete_for(schedule, batch=batch, device=device), shape=None)
+    return _everywhere(complete_on(gpu, schedule, batch), shape=None)
 
 
 @functools.lru_cache(maxsize=MAX_KERNELS)
@@ -84,61 +88,70 @@ def _smaller_tiles(tile: tuple[int, int, int]) -> Iterator[tuple[int, int, int]]
             yield m, n, k
 
 
-def _pick(key: Schedule, schedule: Schedule, device: int, kernel_of: Callable[[Schedule], Kernel]) -> Kernel:
+def _pick(key: Schedule, schedule: Schedule, gpu: Gpu, kernel_of: Callable[[Schedule], Kernel]) -> Kernel:
     """Returns the kernel of `key`, which `schedule` was completed to, or a smaller one if that spills."""
     first = kernel_of(key)
     if _spills(first) and schedule.tile is None and key.tile:
         for tile in _smaller_tiles(key.tile):
             with contextlib.suppress(ScheduleError):  # the given fields rule this tile out
                 # With no shape, so that one stand-in serves all the problems that chose `first`.
-                kernel = kernel_of(_key(replace(schedule, tile=tile, shape=None), 1, device))
+                kernel = kernel_of(_key(replace(schedule, tile=tile, shape=None), 1, gpu))
                 if not _spills(kernel):
                     return kernel
     return first
 
 
+def compile_pick(key: Schedule, schedule: Schedule, gpu: Gpu) -> Kernel:
+    """Returns what `matmul` runs once it has completed the partial `schedule` to `key`."""
+    return _pick(key, schedule, gpu, _kernel)
+
+
 def pick_kernel(schedule: Schedule, *, batch: int = 1, device: int = 0) -> Kernel:
     """Returns what `matmul` runs for the types, layouts, epilogue and `shape` of a partial schedule."""
-    return _pick(_key(schedule, batch, device), schedule, device, _kernel)
+    gpu = driver.device_info(device)
+    return compile_pick(_key(schedule, batch, gpu), schedule, gpu)
 
 
 def prepare_kernels(schedules: Iterable[Schedule], batch: int, device: int) -> list[Kernel]:
     """Compiles all that `pick_kernel` would for these schedules, and keeps it."""
-    distinct = {_key(schedule, batch, device): schedule for schedule in schedules}
-    return map_in_threads(
-        lambda pair: _pick(*pair, device, _kept_kernel), distinct.items(), _MOST_COMPILATIONS
-    )
+    gpu = driver.device_info(device)
+    distinct = {_key(schedule, batch, gpu): schedule for schedule in schedules}
+    return map_in_threads(lambda pair: _pick(*pair, gpu, _kept_kernel), distinct.items(), _MOST_COMPILATIONS)
 
 
-class _Weight:
+class WeightKernels:
     """Finds the kernels of the problems that differ only in their tokens, without completing each anew."""
 
-    def __init__(self, schedule: Schedule, shape: Shape, batch: int, device: int, gpu: Gpu) -> None:
-        self._schedule, self._shape, self._batch = schedule, shape, batch
-        self._device, self._gpu = device, gpu
+    def __init__(self, schedule: Schedule, shape: Shape, batch: int, gpu: Gpu) -> None:
+        self._schedule, self._shape, self._batch, self._gpu = schedule, shape, batch, gpu
         self._axis = token_axis(schedule) or 0
         self._menu = menu_for(pose(settle(_with_arch(schedule, gpu)), (*shape, batch), gpu), shape[0])
         self._keys: dict[int, Schedule] = {}  # by the menu's pick
         self._first_tokens = 0
         self._has_varied = False
 
-    def _key(self, tokens: int) -> Schedule:
+    @property
+    def has_menu(self) -> bool:
+        return self._menu is not None
+
+    def key(self, tokens: int) -> Schedule:
+        """Returns the completed schedule for so many tokens, without its shape."""
         shape = _with_tokens(self._shape, self._axis, tokens)
         if self._menu is None or covering_tunings(self._gpu, shape, self._batch):
-            return _key(replace(self._schedule, shape=shape), self._batch, self._device)
+            return _key(replace(self._schedule, shape=shape), self._batch, self._gpu)
         if (pick := self._menu.pick(tokens)) not in self._keys:
-            self._keys[pick] = _key(replace(self._schedule, shape=shape), self._batch, self._device)
+            self._keys[pick] = _key(replace(self._schedule, shape=shape), self._batch, self._gpu)
         return self._keys[pick]
 
     def _compile_ahead(self, tokens: int, own: Schedule) -> None:
         """Starts on the other kernels of the menu, first on those for the nearest numbers of tokens."""
         # A caller of `prepare` has said which kernels it needs.
         if self._menu and own.backend == "cuda" and own not in _prepared and background.worker_count():
-            ranks = {self._key(count): factor for count, factor in self._menu.neighbours(tokens).items()}
+            ranks = {self.key(count): factor for count, factor in self._menu.neighbours(tokens).items()}
             background.compile_ahead({key: rank for key, rank in ranks.items() if key != own})
 
     def kernel_for(self, tokens: int, compiles_ahead: bool) -> Kernel:
-        key = self._key(tokens)
+        key = self.key(tokens)
         if not self._first_tokens:
             if compiles_ahead:
                 self._compile_ahead(tokens, key)
@@ -146,7 +159,7 @@ class _Weight:
         elif self._menu and not self._has_varied and tokens != self._first_tokens:
             self._menu.foresee(max(tokens, self._first_tokens))
             self._has_varied = True
-        return _pick(key, self._schedule, self._device, _kernel)
+        return compile_pick(key, self._schedule, self._gpu)
 
 
 def _shape_of(problem: CallProblem) -> Shape:
@@ -177,16 +190,14 @@ class Selector:
                     f"out_dtype names {name!r}, but the outputs are {', '.join(self.signature.outputs)}"
                 )
         self._with_arrays = functools.lru_cache(maxsize=64)(self._read)
-        self._weight = functools.lru_cache(maxsize=_MOST_WEIGHTS)(_Weight)
+        self._weight = functools.lru_cache(maxsize=_MOST_WEIGHTS)(WeightKernels)
 
     def artifact_for(self, problem: CallProblem) -> Artifact:
         schedule, batch, device = self._without_shape(problem), max(problem.batch, 1), problem.device
         if schedule.shape or schedule.variants or (axis := token_axis(schedule)) is None:
             return pick_kernel(self.schedule_for(problem), batch=batch, device=device).artifact
         shape = _shape_of(problem)
-        weight = self._weight(
-            schedule, _with_tokens(shape, axis, 1), batch, device, driver.device_info(device)
-        )
+        weight = self._weight(schedule, _with_tokens(shape, axis, 1), batch, driver.device_info(device))
         return weight.kernel_for(shape[axis], self.compiles_ahead).artifact
 
     @property

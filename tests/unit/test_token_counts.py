@@ -14,6 +14,7 @@ from gemmgen.completion.complete import pose, settle
 from gemmgen.completion.ranking import contenders, predict
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule, Types
+from gemmgen.runtime import driver
 from gemmgen.toolchain import background
 from tests.fake_gpu.driver import FakeDriver
 from tests.unit.test_api import Builder
@@ -64,7 +65,7 @@ def test_a_call_runs_the_kernel_that_completion_chooses(built, monkeypatch, prod
         gemmgen.matmul(a, b)
         layout = {"a": "row", "b": "col"} if product is forward else {"a": "col", "b": "row"}
         schedule = read_schedule({"dtype": "bf16", "layout": layout, "shape": [a.shape[0], *b.shape[::-1]]})
-        assert spy.call_args.args[0] == selection._key(schedule, 1, 0), tokens
+        assert spy.call_args.args[0] == selection._key(schedule, 1, driver.device_info(0)), tokens
     assert 1 < len(built) <= choice.MENU_SIZE
 
 
