@@ -23,7 +23,7 @@ C_TYPES = {
 
 
 @dataclass(frozen=True)
-class Member:
+class StructMember:
     identifier: str
     kind: str
     spec: ArgumentSpec  # the first of the arguments that it carries
@@ -60,15 +60,15 @@ class Members:
             labels[variable, kind] = label
         safe = c_names(labels[key] for key, spec in specs.items() if spec.in_epilogue)
         self._members = {
-            key: Member(safe[labels[key]] if spec.in_epilogue else labels[key], key[1], spec)
+            key: StructMember(safe[labels[key]] if spec.in_epilogue else labels[key], key[1], spec)
             for key, spec in specs.items()
         }
 
     @property
-    def all(self) -> list[Member]:
+    def all(self) -> list[StructMember]:
         return list(self._members.values())
 
-    def of(self, spec: ArgumentSpec) -> Member:
+    def of(self, spec: ArgumentSpec) -> StructMember:
         return self._members[spec.variable, kind_of(spec)]
 
     def paths(self, signature: Signature) -> dict[str, str]:
