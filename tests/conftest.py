@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import pytest
 
 os.environ["GEMMGEN_COMPILE_WORKERS"] = "0"
+os.environ.pop("GEMMGEN_RECORD", None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -216,6 +216,10 @@ class Selector:
         gather = (problem.gather[0], arrays[INDEX].dtype) if problem.gather else (None, None)
         return self._with_arrays(self._types(problem), layout, A_SCALES in arrays, grouped, *gather)
 
+    def partial_schedule(self, problem: CallProblem) -> Schedule:
+        """Returns all that the call asks for, apart from its sizes."""
+        return self._without_shape(problem)
+
     def schedule_for(self, problem: CallProblem) -> Schedule:
         schedule, shape = self._without_shape(problem), _shape_of(problem)
         if schedule.shape:

@@ -4,6 +4,7 @@ Commands import their machinery when they run, so that none pays for another's.
 """
 
 import io
+import os
 import sys
 import warnings
 from typing import Any
@@ -61,6 +62,8 @@ def main() -> None:
     """Compile GEMM schedules to CUDA kernels, check their results and time them."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks must not cost the report
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A command's trial launches are no program's products, and would join the very suite that it reads.
+    os.environ.pop("GEMMGEN_RECORD", None)
 
 
 for command in (build, verify, bench, explain, tune, calibrate, info):

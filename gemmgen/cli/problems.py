@@ -157,12 +157,13 @@ class Request:
             overruled.add("precision")
         batch = None if self.batch is None else _named("--batch", Count(MAX_SIZE), self.batch)
         groups = None if self.groups is None else _named("--groups", Count(MAX_SIZE), self.groups)
+        grouping = {"grouped": "true"} if groups else {}  # a row with groups along K keeps them there
         return [
             replace(
                 case,
                 batch=batch or (1 if groups else case.batch),
                 groups=groups or case.groups,
-                fields=_without(case.fields.items(), overruled) | fields,
+                fields=grouping | _without(case.fields.items(), overruled) | fields,
             )
             for case in cases
         ]
@@ -177,7 +178,7 @@ class Request:
             dtype, precision = "fp32", "tf32"
         layout = self.layout and self.layout.replace("/", ",")
         fields = {"layout": layout, "epilogue": self.epilogue, "precision": precision}
-        fields |= {"scaling": self.scaling, "grouped": None if self.groups is None else "true"}
+        fields |= {"scaling": self.scaling}
         if dtype is not None and "{" not in dtype:  # the inputs alone: a target keeps its others
             fields |= {"dtype.a": dtype, "dtype.b": dtype}
         else:
@@ -198,7 +199,7 @@ def _warn(option: str, doubt: str) -> None:
         warnings.warn(f"{option}: {doubt}", stacklevel=1)
 
 
-def _without(fields: Iterable[tuple[str, str]], keys: set[str]) -> dict[str, str]:
+def _without(fields: Iterable[tuple[str, Any]], keys: set[str]) -> dict[str, Any]:
     return {key: value for key, value in fields if key not in keys and key.partition(".")[0] not in keys}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from gemmgen.completion.complete import complete
 from gemmgen.completion.tunings import with_saved_tuning
 from gemmgen.errors import ScheduleError, UsageError
+from gemmgen.language.fields import FIELDS
 from gemmgen.language.reader import read_schedule, shipped_schedules
 from gemmgen.language.schedule import DEFAULT_SHAPE, Schedule
 from gemmgen.measure.problem import Problem
@@ -120,4 +121,11 @@ def _entries(
             reasons = "; ".join(f"{fault.field}: {fault.message}" for fault in error.faults)
             yield Entry(pose(schedule), label, refusal=reasons)
         else:
-            yield Entry(pose(completed), label or "schedule", completed, target.is_matmul)
+            through_matmul = target.is_matmul and not _says_how(schedule)
+            yield Entry(pose(completed), label or "schedule", completed, through_matmul)
+
+
+def _says_how(schedule: Schedule) -> bool:
+    """A trial tells `matmul` only what to compute, so a row that says more runs its completed schedule."""
+    is_fixed = any(field.varies and getattr(schedule, name) is not None for name, field in FIELDS.items())
+    return is_fixed or bool(schedule.variants or schedule.batch_invariant)

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import functools
 import os
 import re
 import unicodedata
@@ -10,10 +11,12 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from gemmgen.errors import Fault, UsageError, capped
+from gemmgen.errors import Fault, ScheduleError, UsageError, capped
+from gemmgen.language import document
 from gemmgen.language.epilogue import parse_epilogue
-from gemmgen.language.fields import FIELDS, Parts, parse_precision
+from gemmgen.language.fields import FIELDS, Parts, find_field, parse_precision
 from gemmgen.language.messages import abridged, listed, show, suggestion
 from gemmgen.language.numerics import type_objections
 from gemmgen.language.reader import read_schedule
@@ -22,10 +25,12 @@ from gemmgen.language.thousands import find_split_number
 from gemmgen.language.values import MAX_SIZE, Count, fold, parse_dtype
 from gemmgen.measure.profilers import ProfilerRow, find_profiler
 from gemmgen.measure.sheets import Sheet, clean, is_error_value, read_sheets
+from gemmgen.recording.file import check_format
 from gemmgen.resources import SUITES
 
 _DEFAULT_GROUPS = 8
-_MOST_BYTES = 1 << 20
+_MOST_BYTES = 16 << 20
+_MOST_CALLS = 10**18
 _MOST_SPELL_CHECKS = 1000  # of a header's unknown columns
 _COLUMNS = (
     "name",
@@ -41,7 +46,11 @@ _COLUMNS = (
     "epilogue",
     "scaling",
     "groups",
+    "count",
+    "fields",
 )
+# A title that resembles one of these is more likely a column of the user's own than a slip.
+_NOT_SPELL_CHECKED = ("count", "fields")
 _COUNTS = ("m", "n", "k", "batch", "groups")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([, '\u2019])[0-9]{3}(\1[0-9]{3})*")
 _ZERO_FRACTION = re.compile(r"[.,]0{1,2}$")  # three zeros could be thousands
@@ -55,12 +64,12 @@ class Case:
     name: str = ""
     shape: tuple[int, int, int] | None = None
     batch: int = 1
-    # Overrides of dtype, precision, layout, epilogue, scaling and grouped.
-    fields: Mapping[str, str] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict)  # overrides of a schedule's
     suite: str = ""
     groups: int | None = None
+    count: int = 1  # of a program's calls
 
-    def overrides(self, schedule: Schedule) -> dict[str, str]:
+    def overrides(self, schedule: Schedule) -> dict[str, Any]:
         """Return the fields to lay over a schedule. One with groups along K keeps them there."""
         is_kept = self.groups and schedule.cut == "k"
         return {**self.fields, **({"grouped": "k"} if is_kept else {})}
@@ -80,7 +89,8 @@ def shipped_suites() -> dict[str, Path]:
 
 def read_suite(source: str) -> list[Case]:
     """Read the rows of a CSV file, or of the shipped suite of that name."""
-    sheets = read_sheets(_read_text(source), source)
+    check_format(text := _read_text(source), source)
+    sheets = read_sheets(text, source)
     if not sheets:
         example = ",".join(_COLUMNS)
         raise UsageError(f"{source}: has no header line with the columns m, n and k, as in: {example}")
@@ -115,7 +125,7 @@ def _read_text(source: str) -> str:
     except OSError as error:
         raise UsageError(f"cannot read {source}: {error.strerror}") from None
     if len(data) > _MOST_BYTES:
-        raise UsageError(f"{source}: is larger than 1 MiB")
+        raise UsageError(f"{source}: is larger than {_MOST_BYTES >> 20} MiB")
     if data.startswith(b"PK\3\4"):
         raise UsageError(f"{source}: is a workbook or an archive; save it as CSV")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -172,7 +182,7 @@ class _SuiteReader:
             return
         titles = zip(columns, sheet.titles, strict=True)
         ignored = {title: column for column, title in titles if title.strip("#") and column not in _COLUMNS}
-        absent = [column for column in _COLUMNS if column not in columns]
+        absent = [column for column in _COLUMNS if column not in (*columns, *_NOT_SPELL_CHECKED)]
         for title in list(ignored)[:_MOST_SPELL_CHECKS]:
             if near := difflib.get_close_matches(ignored[title], absent, 1, 0.7):
                 raise UsageError(f"{place}: unknown column {show(title)}; did you mean {near[0]}?")
@@ -201,13 +211,16 @@ def _read_case(cells: Mapping[str, str], suite: str) -> Case:
     given = {column: cell for column, cell in cells.items() if cell}
     layout, scaling = FIELDS["layout"].form, FIELDS["scaling"].form
     assert isinstance(layout, Parts) and callable(scaling)
-    counts, fields = {"batch": 1}, {}
+    counts = {"batch": 1, "count": 1}
+    fields: dict[str, Any] = {}
     for column in _COLUMNS:
         try:
             if column in ("m", "n", "k") or (column in _COUNTS and column in given):
                 counts[column] = _read_count(given.get(column, ""))
             elif column not in given:
                 continue
+            elif column == "count":
+                counts[column] = _read_count(given[column], _MOST_CALLS)
             elif column == "dtype":
                 is_tf32 = fold(given[column]) == "tf32"
                 fields["dtype.a"] = fields["dtype.b"] = "fp32" if is_tf32 else parse_dtype(given[column])
@@ -228,10 +241,36 @@ def _read_case(cells: Mapping[str, str], suite: str) -> Case:
         if counts["batch"] > 1:
             raise UsageError("has both a batch and groups; a grouped product takes no batch")
         fields["grouped"] = "true"
-    return Case(given.get("name", ""), shape, counts["batch"], fields, suite, counts.get("groups"))
+    if "fields" in given:
+        fields = _with_further_fields(tuple(fields.items()), given["fields"])
+    name = given.get("name", "")
+    return Case(name, shape, counts["batch"], fields, suite, counts.get("groups"), counts["count"])
 
 
-def _read_count(cell: str) -> int:
+@functools.lru_cache(maxsize=1024)
+def _with_further_fields(columns: tuple[tuple[str, str], ...], cell: str) -> dict[str, Any]:
+    """Lay a cell such as `{dtype.out: fp32, gather: a}` over the fields that the other columns gave."""
+    faults: list[Fault] = []
+    try:
+        written = document.load(cell if cell.startswith("{") else f"{{{cell}}}", None, faults)
+        if faults:
+            raise ScheduleError(faults)
+        if not isinstance(written, dict) or None in written.values():
+            raise UsageError(f"fields: needs pairs such as {{dtype.out: fp32, gather: a}}; got {show(cell)}")
+        further = {_spelled(key): value for key, value in written.items()}
+        fields = {key: value for key, value in columns if key.partition(".")[0] not in further} | further
+        read_schedule({"dtype": "bf16"}, fields)
+    except ScheduleError as error:
+        raise UsageError(f"fields: {replace(error.faults[0], line=None)}") from None
+    return fields
+
+
+def _spelled(key: str) -> str:
+    head, dot, part = key.partition(".")
+    return f"{found.name}{dot}{part}" if (found := find_field(head)) else key
+
+
+def _read_count(cell: str, most: int = MAX_SIZE) -> int:
     cell = unicodedata.normalize("NFKC", cell) if cell.isdecimal() else cell  # full-width digits
     digits = _ZERO_FRACTION.sub("", cell)
     if match := _EXPONENT.fullmatch(cell):
@@ -239,4 +278,4 @@ def _read_count(cell: str) -> int:
         if len(fraction) < exponent:
             raise UsageError(f"{show(cell)} may have been rounded; write all of its digits")
         digits = first + fraction[:exponent] if not fraction[exponent:].strip("0") else cell
-    return Count(MAX_SIZE)(re.sub(r"\D", "", digits) if _GROUPED.fullmatch(digits) else digits)
+    return Count(most)(re.sub(r"\D", "", digits) if _GROUPED.fullmatch(digits) else digits)

@@ -12,10 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from gemmgen.errors import UsageError
+from gemmgen.language.schedule import Schedule
 from gemmgen.manifest.signature import A_SCALES, B_SCALES, MATRICES, OFFSETS, Signature
 from gemmgen.runtime import driver, shortcuts
 from gemmgen.runtime.call import Call
 from gemmgen.runtime.context import on_device
+from gemmgen.runtime.counting import new_call
 from gemmgen.runtime.exchange import WORKSPACE, Exchange, stream_handle
 from gemmgen.runtime.libraries import DEVICE_ARRAYS, Library, library_of, no_room_for
 from gemmgen.runtime.problem import CallProblem, read_problem
@@ -41,6 +43,8 @@ class KernelSource(Protocol):
     signature: Signature
 
     def artifact_for(self, problem: CallProblem) -> Artifact: ...
+
+    def partial_schedule(self, problem: CallProblem) -> Schedule: ...
 
 
 def merge_operands(
@@ -109,7 +113,7 @@ def _check_gradients(arrays: Mapping[str, Any], source: KernelSource) -> None:
 def _remember(source: KernelSource, key: tuple[object, ...], library: Library, problem: CallProblem) -> Call:
     artifact = source.artifact_for(problem)
     with on_device(problem.device) as context:
-        call = Call(artifact, problem, context)
+        call = new_call(artifact, problem, context, source.partial_schedule)
         if source.warns_of_repack:
             for message in explain_repacks(artifact, context, problem, call.launch_count):
                 warn(message)

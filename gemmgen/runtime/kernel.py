@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmgen.errors import DriverError, UsageError
+from gemmgen.language.fields import FIELDS
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule
 from gemmgen.manifest.signature import stored_signature
@@ -26,6 +27,15 @@ class _Fixed:
 
     def artifact_for(self, problem: CallProblem) -> Artifact:
         return self._artifact
+
+    def partial_schedule(self, problem: CallProblem) -> Schedule:
+        return self._product
+
+    @functools.cached_property
+    def _product(self) -> Schedule:
+        """This says what the kernel computes, and nothing of how it runs."""
+        free = [name for name, field in FIELDS.items() if field.varies]
+        return read_schedule(self._artifact.manifest.schedule, dict.fromkeys([*free, "variants"]))
 
 
 class Kernel:

@@ -19,6 +19,7 @@ from tests.docs.pages import INLINE, ROOT, Snippet, each_page
 _ENDS = {"&&", "||", ";", "|", ">", ">>"}
 # For a file that the reader is to have written. This one compiles quickly.
 _OWN_SCHEDULE = "dtype: bf16\ntile: 128x32x64\nalignment: 16\n"
+_RECORDING = 'm,n,k,fields\n16,64,64,"{tile: 128x32x64, alignment: 16}"\n'  # stands for calls.csv
 
 
 class NeedsGpu(BaseException):
@@ -66,6 +67,8 @@ def run_gemmgen(arguments, unwritten, place):
     for word in arguments:
         if re.fullmatch(r"\w+\.yaml", word) and not Path(word).exists():
             Path(word).write_text(_OWN_SCHEDULE)
+        if word == "calls.csv":
+            Path(word).write_text(_RECORDING)
     if any(word.endswith(".json") and word in unwritten for word in arguments):
         return parse(arguments)
     try:

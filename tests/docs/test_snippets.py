@@ -71,7 +71,8 @@ def test_json(snippet):
 def test_suite(snippet, tmp_path):
     path = tmp_path / "example.csv"
     path.write_text(snippet.text, encoding="utf-8")
-    assert len(read_suite(str(path))) == len(snippet.text.splitlines()) - 1
+    lines = [line for line in snippet.text.splitlines() if not line.startswith("#")]
+    assert len(read_suite(str(path))) == len(lines) - 1
 
 
 def can_run(tree):

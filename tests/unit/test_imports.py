@@ -14,7 +14,18 @@ ROOT = Path(__file__).resolve().parents[2]
 # A module may import from its own layer and from earlier ones.
 LAYERS = [
     *("errors", "dtypes", "targets", "quantized", "resources", "language", "manifest", "lowering", "model"),
-    *("completion", "codegen", "toolchain", "runtime", "api", "__init__", "measure", "tuning", "cli"),
+    *(
+        "completion",
+        "recording",
+        "codegen",
+        "toolchain",
+        "runtime",
+        "api",
+        "__init__",
+        "measure",
+        "tuning",
+        "cli",
+    ),
     *("torch", "jax", "__main__"),
 ]
 # It imports a framework's package once a call is being traced by that framework.

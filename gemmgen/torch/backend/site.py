@@ -17,6 +17,7 @@ from gemmgen.language.reader import read_schedule
 from gemmgen.runtime import driver
 from gemmgen.runtime.call import Call
 from gemmgen.runtime.context import on_device
+from gemmgen.runtime.counting import new_call
 from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.problem import CallProblem, read_problem
 from gemmgen.runtime.views import View
@@ -101,6 +102,7 @@ class Site:
                 problem = self.form.problem(sizes, addresses)
                 if len(self._calls) >= _MOST_CALLS:
                     self._calls.clear()
-                up = self.form.views(sizes, addresses).get(UP)
-                self._calls[key] = Call(self.form.selector.artifact_for(problem), problem, context, up)
+                up, selector = self.form.views(sizes, addresses).get(UP), self.form.selector
+                artifact = selector.artifact_for(problem)
+                self._calls[key] = new_call(artifact, problem, context, selector.partial_schedule, up)
             self.launch(sizes, addresses)
