@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -25,7 +26,8 @@ def program_digest() -> str:
     """Digests all that decides what a schedule becomes. A checkout changes without changing its version."""
     digest = hashlib.sha256()
     templates = [*TEMPLATES.rglob("*.cu*"), *TEMPLATES.glob("cute/*")]
-    for path in sorted([*_PACKAGE.rglob("*.py"), *templates, *SCHEDULES.glob("calibration/*")]):
+    # Each kind is sorted apart, so that a wheel and its checkout agree although their folders differ.
+    for path in chain(*map(sorted, (_PACKAGE.rglob("*.py"), templates, SCHEDULES.glob("calibration/*")))):
         with contextlib.suppress(OSError):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -33,19 +35,34 @@ def program_digest() -> str:
 
 def cache_dir() -> Path:
     """This is `$GEMMGEN_CACHE_DIR`, or `gemmgen` under the user's cache folder. It may not exist yet."""
-    if chosen := os.environ.get("GEMMGEN_CACHE_DIR"):
+    return _user_dir("GEMMGEN_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
+
+
+def data_dir() -> Path:
+    """This holds the user's measurements, which unlike the cache cannot be made again without a GPU."""
+    return _user_dir("GEMMGEN_DATA_DIR", "XDG_DATA_HOME", "~/.local/share")
+
+
+def _user_dir(own_variable: str, shared_variable: str, default: str) -> Path:
+    if chosen := os.environ.get(own_variable):
         return _path(os.path.expanduser(chosen))
-    return _path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gemmgen")
+    return _path(os.environ.get(shared_variable) or os.path.expanduser(default), "gemmgen")
 
 
-def gpu_file(folder: str, gpu: str) -> Path:
-    """Returns the file of this kind for GPUs of this name."""
-    return _path(cache_dir(), folder, _file_name(gpu))
+def saved_dirs() -> tuple[Path, Path]:
+    """Measurements are written to the first. The second, where gemmgen 0.1 wrote them, is only read."""
+    return data_dir(), cache_dir()
 
 
-@cache
-def _file_name(gpu: str) -> str:
-    return f"{re.sub('[^a-z0-9]+', '-', gpu.lower()).strip('-')[:100] or 'gpu'}.json"
+def gpu_files(folder: str, gpu: str) -> tuple[Path, ...]:
+    """Returns the file of this kind for GPUs of this name, in each of `saved_dirs`."""
+    return _gpu_files(saved_dirs(), folder, gpu)
+
+
+@lru_cache(maxsize=64)
+def _gpu_files(roots: tuple[Path, ...], folder: str, gpu: str) -> tuple[Path, ...]:
+    name = re.sub("[^a-z0-9]+", "-", gpu.lower()).strip("-")[:100] or "gpu"
+    return tuple(root / folder / f"{name}.json" for root in dict.fromkeys(roots))
 
 
 def draft_path(path: Path) -> Path:

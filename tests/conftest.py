@@ -1,6 +1,7 @@
 """Tests share one cache of their own, and leave the user's alone. They compile only what they run."""
 
 import os
+import uuid
 from collections.abc import Iterator
 
 import pytest
@@ -19,4 +20,12 @@ def private_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
         root = root.parent  # the workers' common folder
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMMGEN_CACHE_DIR", str(root / "cache"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_data(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """No test meets the tunings and calibrations that the user or another test has saved."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEMMGEN_DATA_DIR", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
         yield

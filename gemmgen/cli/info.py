@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 
 import click
 
@@ -16,12 +17,12 @@ _MOST_WEIGHTS = 20  # that are listed
 @click.command()
 @debug_option
 def info() -> None:
-    """Describe the GPU, the libraries, the cache and what is saved in it, and say what is missing."""
+    """Describe the GPU, the libraries, the folders and what is saved in them, and say what is missing."""
     from gemmgen.language.reader import shipped_schedules
     from gemmgen.measure import cublas
     from gemmgen.measure.machine import describe_gpu
     from gemmgen.measure.suites import shipped_suites
-    from gemmgen.resources import cache_dir
+    from gemmgen.resources import cache_dir, data_dir
     from gemmgen.runtime import driver
     from gemmgen.toolchain.cute import installed_version
 
@@ -59,6 +60,7 @@ def info() -> None:
     )
     show("CuTe DSL", installed_version() or "missing; for backend: cute: pip install 'gemmgen[cute]'")
     show("cache", cache_dir())
+    show("data", data_dir())
     for each in gpus:
         show("calibration", _describe_calibration(each))
         for index, line in enumerate(_describe_tunings(each)):
@@ -80,14 +82,21 @@ def _describe_calibration(gpu: Gpu) -> str:
 
 
 def _describe_tunings(gpu: Gpu) -> list[str]:
-    from gemmgen.completion.tunings import read_tunings, tunings_path
+    from gemmgen.completion.tunings import tunings_paths
+
+    lines = [line for path in tunings_paths(gpu.name) for line in _describe_tunings_in(path)]
+    return lines or ["none; `gemmgen tune` saves them"]
+
+
+def _describe_tunings_in(path: Path) -> list[str]:
+    from gemmgen.completion.tunings import read_tunings
 
     try:
-        tunings = read_tunings(path := tunings_path(gpu.name))
+        tunings = read_tunings(path)
     except (UsageError, OSError) as error:
         return [f"passed over: {error}"]
     if not tunings:
-        return ["none; `gemmgen tune` saves them"]
+        return []
     weights: dict[str, list[str]] = {}
     for tuning in sorted(tunings, key=lambda each: (each.n, each.k, each.m)):
         weights.setdefault(tuning.describe_weight(), []).append(

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from gemmgen.errors import UsageError
-from gemmgen.resources import cache_dir, draft_path, publish
+from gemmgen.resources import draft_path, publish, saved_dirs
 
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/[0-9]+)|/proc/self/fd/[0-9]+")
 
@@ -77,7 +77,8 @@ class OutputFile:
 def saved_files() -> dict[Path, str]:
     """Return the calibrations and tunings that every command reads, in the form of `check_outputs`."""
     roles = {"calibration": "an input, a GPU's calibration", "tunings": "an input, a GPU's saved tunings"}
-    return {path: role for name, role in roles.items() for path in (cache_dir() / name).glob("*.json")}
+    folders = {root / name: role for name, role in roles.items() for root in saved_dirs()}
+    return {path: role for folder, role in folders.items() for path in folder.glob("*.json")}
 
 
 def check_outputs(outputs: Iterable[OutputFile], inputs: Mapping[Path, str]) -> None:

@@ -16,7 +16,7 @@ from gemmgen.errors import ScheduleError, UsageError
 from gemmgen.language.fields import FIELDS
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule
-from gemmgen.resources import gpu_file, publish
+from gemmgen.resources import gpu_files, publish
 from gemmgen.targets import Gpu
 
 FORMAT = 1
@@ -46,10 +46,11 @@ class Tuning:
     fixed: list[str]  # the fields that the search was not free to choose
     is_general: bool  # False: they made it slower than the model's free choice
 
-    def identity(self) -> object:
+    def identity(self) -> str:
         """A later tuning replaces an earlier one that has the same identity."""
         names = (*_CONTRACT, *self.fixed)
-        return self.m, self.n, self.k, self.batch, {name: self.schedule.get(name) for name in names}
+        values = {name: self.schedule.get(name) for name in names}
+        return json.dumps([self.m, self.n, self.k, self.batch, values], sort_keys=True)
 
     def describe_weight(self) -> str:
         """Describes the whole problem except its M."""
@@ -79,8 +80,13 @@ def fixed_fields(schedule: Schedule) -> list[str]:
     )
 
 
+def tunings_paths(gpu: str) -> tuple[Path, ...]:
+    """All these files are read, and the first is written."""
+    return gpu_files("tunings", gpu)
+
+
 def tunings_path(gpu: str) -> Path:
-    return gpu_file("tunings", gpu)
+    return tunings_paths(gpu)[0]
 
 
 def read_tunings(path: Path) -> list[Tuning]:
@@ -110,8 +116,11 @@ def _read_tuning(record: dict[str, Any]) -> Tuning:
 
 
 def save_tunings(gpu: str, tunings: Sequence[Tuning]) -> Path:
-    """Adds to the GPU's file. A damaged file is first moved aside, and one of a newer format raises."""
-    path = tunings_path(gpu)
+    """Adds to the GPU's file. A damaged file is first moved aside, and one of a newer format raises.
+
+    Any tunings in the cache are copied too, so that deleting the cache no longer loses them.
+    """
+    path, *former_paths = tunings_paths(gpu)
     with _locked(path):
         try:
             earlier = read_tunings(path)
@@ -121,12 +130,19 @@ def save_tunings(gpu: str, tunings: Sequence[Tuning]) -> Path:
             aside = path.rename(path.with_suffix(f".damaged-{os.urandom(4).hex()}"))
             warnings.warn(f"{error}; it is kept as {aside.name}", stacklevel=1)
             earlier = []
-        replaced = [tuning.identity() for tuning in tunings]
-        kept = [*tunings, *(each for each in earlier if each.identity() not in replaced)]
+        kept = _merged(tunings, earlier)
+        for former in former_paths:
+            with contextlib.suppress(UsageError, OSError):  # whoever reads it next gives the warning
+                kept = _merged(kept, read_tunings(former))
         content = {"format": FORMAT, "gpu": gpu, "tunings": list(map(asdict, kept))}
         publish(path, json.dumps(content, indent=1).encode() + b"\n")
     _by_weight.cache_clear()
     return path
+
+
+def _merged(newer: Sequence[Tuning], older: Sequence[Tuning]) -> list[Tuning]:
+    replaced = {tuning.identity() for tuning in newer}
+    return [*newer, *(each for each in older if each.identity() not in replaced)]
 
 
 @contextlib.contextmanager
@@ -140,24 +156,27 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @cache
-def _by_weight(path: Path) -> dict[tuple[int, int, int], list[Tuning]]:
-    """Indexes the tunings by N, K and batch. A process reads the file once."""
+def _by_weight(paths: tuple[Path, ...]) -> dict[tuple[int, int, int], list[Tuning]]:
+    """Indexes the tunings by N, K and batch. A process reads each file once."""
+    tunings: list[Tuning] = []
+    for path in paths:
+        try:
+            tunings = _merged(tunings, read_tunings(path))
+        except (UsageError, OSError) as error:
+            warnings.warn(f"{WARNING}: {error}", stacklevel=1)
     index: dict[tuple[int, int, int], list[Tuning]] = {}
-    try:
-        for tuning in read_tunings(path):
-            index.setdefault((tuning.n, tuning.k, tuning.batch), []).append(tuning)
-    except (UsageError, OSError) as error:
-        warnings.warn(f"{WARNING}: {error}", stacklevel=1)
+    for tuning in tunings:
+        index.setdefault((tuning.n, tuning.k, tuning.batch), []).append(tuning)
     return index
 
 
 @cache
-def _schedule_of(tuning: Tuning, path: Path) -> Schedule | None:
+def _schedule_of(tuning: Tuning) -> Schedule | None:
     try:
         return complete(read_schedule(tuning.schedule, {"variants": None}))
     except ScheduleError as error:
         size = f"{tuning.m}x{tuning.n}x{tuning.k}"
-        warnings.warn(f"{WARNING} for {size} in {path}: {error.faults[0]}; tune it again", stacklevel=1)
+        warnings.warn(f"{WARNING} for {size}: {error.faults[0]}; tune it again", stacklevel=1)
         return None
 
 
@@ -171,7 +190,7 @@ def _suits(tuning: Tuning, tuned: Schedule, asked: Schedule) -> bool:
 
 def covering_tunings(gpu: Gpu, shape: tuple[int, int, int], batch: int) -> list[Tuning]:
     m, n, k = shape
-    saved = _by_weight(tunings_path(gpu.name)).get((n, k, batch), ())
+    saved = _by_weight(tunings_paths(gpu.name)).get((n, k, batch), ())
     return [each for each in saved if each.least_m <= m <= each.m]
 
 
@@ -179,8 +198,8 @@ def with_saved_tuning(schedule: Schedule, batch: int, gpu: Gpu) -> Schedule:
     """Takes the omitted fields from a saved result for the `shape`, if one agrees with the given fields."""
     if not (gpu.is_present and schedule.shape) or schedule.variants:
         return schedule
-    covering, path = covering_tunings(gpu, schedule.shape, batch), tunings_path(gpu.name)
+    covering = covering_tunings(gpu, schedule.shape, batch)
     for tuning in sorted(covering, key=lambda each: (each.m, len(each.fixed))):
-        if (tuned := _schedule_of(tuning, path)) and _suits(tuning, tuned, schedule):
+        if (tuned := _schedule_of(tuning)) and _suits(tuning, tuned, schedule):
             return replace(schedule, **{name: getattr(tuned, name) for name in TUNED_FIELDS})
     return schedule

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gemmgen.errors import UsageError
 from gemmgen.model.weights import Weights
-from gemmgen.resources import SCHEDULES, gpu_file, publish
+from gemmgen.resources import SCHEDULES, gpu_files, publish
 from gemmgen.targets import DEFAULT_ARCH, Gpu, Target
 
 FORMAT = 1
@@ -31,7 +31,8 @@ class Calibration:
 
 
 def calibration_path(gpu: str) -> Path:
-    return gpu_file("calibration", gpu)
+    """Returns where a new calibration is written."""
+    return gpu_files("calibration", gpu)[0]
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
@@ -68,7 +69,7 @@ def read_calibration(path: Path, defaults: Weights) -> Calibration:
 def calibration_for(gpu: Gpu, target: Target) -> Calibration:
     """Returns the user's calibration of this GPU, or else the shipped one, adapted to the chip."""
     shipped = read_calibration(SHIPPED, Weights())
-    if gpu.is_present and (path := calibration_path(gpu.name)).is_file():
+    for path in filter(Path.is_file, gpu_files("calibration", gpu.name) if gpu.is_present else ()):
         try:
             return read_calibration(path, shipped.weights)
         except UsageError as error:

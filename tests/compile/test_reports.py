@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gemmgen.cli import job, tables
-from gemmgen.resources import SCHEDULES, gpu_file, publish
+from gemmgen.resources import SCHEDULES, gpu_files, publish
 from tests.fake_gpu.commands import invoke
 from tests.fake_gpu.numpy_runner import needs_compiler
 
@@ -79,7 +79,7 @@ def test_a_report_replaces_no_input(monkeypatch):
     Path("mine.csv").write_text("m,n,k\n8,8,8\n")
     os.link("mine.csv", "hard.csv")
     Path("soft.json").symlink_to("built/gemm_bf16.json")
-    publish(tunings := gpu_file("tunings", "Fake H100"), b"{}")
+    publish(tunings := gpu_files("tunings", "Fake H100")[0], b"{}")
     monkeypatch.setattr(job, "Worker", None)  # nothing may be measured
     for path in (
         *("built/gemm_bf16.json", "built/../built/gemm_bf16.cubin", "built/gemm_bf16.h", "built/built.json"),

@@ -1,6 +1,7 @@
 """`tune`, what it saves for `matmul`, and `bench --compare`, on the stand-in."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from gemmgen.language.reader import read_schedule
 from gemmgen.language.writer import to_mapping
 from gemmgen.measure import trial
 from gemmgen.measure.machine import describe_gpu
-from gemmgen.resources import cache_dir
+from gemmgen.resources import cache_dir, data_dir
 from gemmgen.runtime import driver
 from gemmgen.tuning import journal, space
 from tests.embedding import tools
@@ -309,12 +310,34 @@ def test_tuners_at_once_lose_nothing_and_a_second_result_replaces_the_first(fake
     assert len(tunings.read_tunings(tunings.tunings_path(GPU))) == 16 and picked().raster == 10
 
 
+def test_results_in_the_cache_are_read_and_outlive_it_after_the_next_save(fake, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("GEMMGEN_DATA_DIR", str(cache_dir()))
+        save(), save(32, 32)
+    former = tunings.tunings_paths(GPU)[1]
+    content = former.read_bytes()
+    assert picked().raster == 6 and f"2 in {former}" in invoke("info") and not data_dir().exists()
+    save(raster=10)
+    assert (picked().raster, picked(32).raster, former.read_bytes()) == (10, 6, content)
+    shutil.rmtree(former.parent)
+    tunings._by_weight.cache_clear()
+    assert (picked().raster, picked(32).raster) == (10, 6)
+
+
+def test_the_data_folder_is_apart_from_the_cache(monkeypatch):
+    monkeypatch.delenv("GEMMGEN_DATA_DIR")
+    monkeypatch.setenv("XDG_DATA_HOME", "/somewhere")
+    assert tunings.tunings_path(GPU) == Path("/somewhere/gemmgen/tunings/fake-h100.json")
+    monkeypatch.setenv("XDG_DATA_HOME", "")
+    assert data_dir() == Path.home() / ".local/share/gemmgen"
+
+
 @pytest.mark.parametrize(
     "text", ['{"format": 1, "tunings": [{"m"', '{"format": 1, "tunings": [3]}', '{"format": 2}']
 )
 def test_an_unreadable_file_warns_once_and_is_not_lost(fake, text):
     path = tunings.tunings_path(GPU)
-    path.parent.mkdir()
+    path.parent.mkdir(parents=True)
     path.write_text(text)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -52,8 +52,7 @@ def test_bench_times_matmul_beside_cublas():
         assert row["baseline"] == "fused" and row["ratio"] > 0, row
 
 
-def test_matmul_runs_what_tune_found_and_is_compared_with_before(tmp_path, monkeypatch):
-    monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))  # other tests must not meet the saved result
+def test_matmul_runs_what_tune_found_and_is_compared_with_before(tmp_path):
     tuned, report, shape = tmp_path / "tuned.yaml", tmp_path / "report.json", ("--shape", "512x1024x1024")
     bench = "bench", *shape, "--seconds", "0.02", "--json", report
     with ThreadPoolExecutor() as pool:

@@ -30,7 +30,7 @@ SHIPPED_WEIGHTS = read_calibration(SHIPPED, Weights()).weights
 
 @pytest.fixture
 def path(monkeypatch, tmp_path):
-    monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("GEMMGEN_DATA_DIR", str(tmp_path))
     calibration_for.cache_clear()
     (tmp_path / "calibration").mkdir()
     yield calibration_path(GPU.name)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gemmgen.completion.complete import complete
-from gemmgen.completion.tunings import tunings_path, with_saved_tuning
+from gemmgen.completion.tunings import with_saved_tuning
 from gemmgen.errors import ArtifactError
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.writer import to_mapping
@@ -79,7 +79,7 @@ def test_format_2_is_written_only_where_a_launcher_needs_it(epilogue, version):
 def test_tunings_of_format_1(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))
     gpu = present_gpu("NVIDIA H200", (9, 0), 132, 140 << 30, 60 << 20, 1_980_000, 3_201_000, 6016)
-    path = tunings_path(gpu.name)
+    path = tmp_path / "tunings" / "nvidia-h200.json"  # where the first release kept it
     path.parent.mkdir(parents=True)
     path.write_text(TUNINGS)
     asked = read_schedule({"dtype": "bf16", "arch": "sm_90a", "shape": [640, 5120, 5120]})

@@ -12,6 +12,7 @@ from gemmgen.errors import UnavailableError
 from gemmgen.language.reader import read_schedule
 from gemmgen.lowering.plan import lower
 from gemmgen.model.calibration import SHIPPED, calibration_for, calibration_path
+from gemmgen.resources import publish
 from gemmgen.targets import TARGETS, present_gpu
 
 
@@ -85,8 +86,7 @@ def test_a_calibration_of_the_first_release_keeps_its_meaning(monkeypatch, tmp_p
     request.addfinalizer(calibration_for.cache_clear)
     h20, content = card("NVIDIA H20", sm_count=78), json.loads(SHIPPED.read_text())
     content.pop("own_rates", None)
-    calibration_path(h20.name).parent.mkdir(parents=True)
-    calibration_path(h20.name).write_text(json.dumps(content))
+    publish(tmp_path / "calibration" / calibration_path(h20.name).name, json.dumps(content).encode())
     calibration_for.cache_clear()
     schedule, h100 = square("bf16", h20), replace(card("NVIDIA H100", sm_count=78), is_present=False)
     assert predicted_seconds(schedule, gpu=h20) == pytest.approx(predicted_seconds(schedule, gpu=h100))
