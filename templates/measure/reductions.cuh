@@ -26,7 +26,9 @@ struct Nans {
   __device__ static Nans of(const Range& term) { return {term.may_be_nan, !(term.low <= term.high)}; }
   __device__ void merge(const Nans& other) { is_possible |= other.is_possible, is_sure |= other.is_sure; }
   __device__ Reduced result(double exact, double low, double high) const {
-    return {is_sure ? Range{not_a_number(), infinity(), -infinity(), true} : between(exact, low, high, is_possible)};
+    // NVRTC 13.0 crashes if these are the two sides of a conditional expression.
+    if (is_sure) return {Range{not_a_number(), infinity(), -infinity(), true}};
+    return {between(exact, low, high, is_possible)};
   }
 };
 
