@@ -86,7 +86,7 @@ def _with_options(*options: Any) -> Callable[[Callable[..., None]], Callable[...
 
 
 problem_options = _with_options(_TARGETS, *_SIZES, _SUITES, *_FIELDS, _SWEEPS, *_RUNNING)
-weight_options = _with_options(*_SIZES, *_FIELDS, *_RUNNING)  # for one schedule
+tuning_options = _with_options(*_SIZES, _SUITES, *_FIELDS, *_RUNNING)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Request:
     def read_cases(self) -> list["Case"]:
         """List the problems. Every option but the sizes applies to all of them, and overrides a suite."""
         from gemmgen.language.values import MAX_SIZE, Count, Size, parse_size
-        from gemmgen.measure.suites import Case, read_suite
+        from gemmgen.measure.suites import Case, read_suite, spell_key
 
         shapes: list[Any] = [_named("--shape", parse_size, text) for text in self.shapes]
         for text in self.shapes:
@@ -152,7 +152,7 @@ class Request:
             cases = [Case()] if names_shape else read_suite(_DEFAULT_SUITE)
 
         fields = self._fields()
-        overruled = {key.partition(".")[0] for key in fields} | {*self.read_settings()}
+        overruled = {key.partition(".")[0] for key in fields} | {*map(spell_key, self.read_settings())}
         if "dtype" in overruled:  # a suite's precision goes with its type
             overruled.add("precision")
         batch = None if self.batch is None else _named("--batch", Count(MAX_SIZE), self.batch)

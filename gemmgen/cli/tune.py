@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
-from gemmgen.cli.problems import Request, Seconds, weight_options
+from gemmgen.cli.problems import Request, Seconds, tuning_options
+
+_SECONDS_FOR_EACH_M, _SECONDS_FOR_A_SUITE = 20.0, 600.0
 
 
 @click.command()
@@ -13,21 +15,31 @@ from gemmgen.cli.problems import Request, Seconds, weight_options
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, readable=False, path_type=Path),
+    type=click.Path(readable=False, path_type=Path),
     required=True,
-    metavar="FILE",
-    help="The schedule file to write.",
+    metavar="PATH",
+    help="The schedule file to write, or with --suite the folder.",
 )
-@weight_options
-@click.option("--seconds", type=Seconds(), default=20.0, show_default=True, help="The budget for each M.")
+@tuning_options
+@click.option(
+    "--seconds",
+    type=Seconds(),
+    help=f"The budget for each M ({_SECONDS_FOR_EACH_M:g}), or for a suite ({_SECONDS_FOR_A_SUITE:g}).",
+)
+@click.option("--ray", metavar="ADDRESS", help="Use the GPUs of this Ray cluster: HOST:PORT, or auto.")
 @click.option("--no-save", is_flag=True, help="Do not save the winners for gemmgen.matmul.")
-def tune(source: str | None, output: Path, seconds: float, no_save: bool, **options: Any) -> None:
+def tune(
+    source: str | None, output: Path, seconds: float | None, ray: str | None, no_save: bool, **options: Any
+) -> None:
     """Search for the fastest schedule on this GPU.
 
-    The fields of SCHEDULE and --set are kept. Several values of M give a file with variants.
-    After an interruption, the same command goes on where it stopped.
+    The fields of SCHEDULE and --set are kept. Several values of M give a file with variants, and a suite
+    gives a file for each weight. After an interruption, the same command goes on where it stopped.
     """
-    from gemmgen.cli.tune_job import run
+    from gemmgen.cli import tune_job, tune_suite
 
-    request = Request(targets=() if source is None else (source,), suites=(), sweeps=(), **options)
-    run(request, output, seconds, save=not no_save)
+    request = Request(targets=() if source is None else (source,), sweeps=(), **options)
+    if request.suites:
+        tune_suite.run(request, output, seconds or _SECONDS_FOR_A_SUITE, not no_save, ray)
+    else:
+        tune_job.run(request, output, seconds or _SECONDS_FOR_EACH_M, not no_save, ray)

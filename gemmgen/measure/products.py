@@ -52,7 +52,7 @@ def list_products(cases: Sequence[Case], settings: Mapping[str, str] | None = No
         shape, axis = case.shape or schedule.shape or DEFAULT_SHAPE, token_axis(schedule) or 0
         key = schedule, case.batch_for(schedule), axis, _with_tokens(shape, axis, 1)
         counts.setdefault(key, Counter())[shape] += case.count
-        names[key] = names.get(key) or case.name
+        names[key] = names.get(key) or case.name or ("" if schedule.name == Schedule.name else schedule.name)
     products = [SuiteProduct("", *key[:3], dict(sorted(shapes.items()))) for key, shapes in counts.items()]
     return _named(products, list(names.values()))
 

@@ -257,7 +257,7 @@ def _with_further_fields(columns: tuple[tuple[str, str], ...], cell: str) -> dic
             raise ScheduleError(faults)
         if not isinstance(written, dict) or None in written.values():
             raise UsageError(f"fields: needs pairs such as {{dtype.out: fp32, gather: a}}; got {show(cell)}")
-        further = {_spelled(key): value for key, value in written.items()}
+        further = {spell_key(key): value for key, value in written.items()}
         fields = {key: value for key, value in columns if key.partition(".")[0] not in further} | further
         read_schedule({"dtype": "bf16"}, fields)
     except ScheduleError as error:
@@ -265,7 +265,8 @@ def _with_further_fields(columns: tuple[tuple[str, str], ...], cell: str) -> dic
     return fields
 
 
-def _spelled(key: str) -> str:
+def spell_key(key: str) -> str:
+    """Return an override's key, such as `num_stages` or `dtype.out`, with the field's own name."""
     head, dot, part = key.partition(".")
     return f"{found.name}{dot}{part}" if (found := find_field(head)) else key
 

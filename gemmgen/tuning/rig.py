@@ -1,93 +1,149 @@
-"""The compilers and GPUs that a search runs on."""
+"""Deals a search's compilations and heats to hosts, and goes on without those that fail."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from functools import partial
+from statistics import mode
+from typing import TypeVar
 
-from gemmgen.errors import Error, UnavailableError, UsageError
+from gemmgen.errors import Error, UsageError
 from gemmgen.language.schedule import Schedule
-from gemmgen.measure import runner
-from gemmgen.measure.compilers import Compilers, build_call
-from gemmgen.measure.machine import list_like_devices
-from gemmgen.measure.problem import Candidate, Options, Problem, Row
+from gemmgen.measure.problem import Options, Problem, Row
+from gemmgen.measure.runner import Machine
 from gemmgen.toolchain.artifact import Artifact
-from gemmgen.toolchain.worker import Worker
+from gemmgen.tuning.hosts import Equipment, Host, HostLostError
 
+T = TypeVar("T")
 Heat = Mapping[Schedule, Artifact]  # kernels that share a race
+
+_MOST_THREADS = 4096  # each waits for one call of a host, and starts only when it is needed
+
+
+def _kind(machine: Machine) -> str:
+    """Hosts of one kind make the same kernel of a schedule, and rank kernels alike."""
+    return f"{machine.gpu.name} with {machine.gpu.sm_count} SMs and NVRTC {machine.nvrtc}"
 
 
 class Rig:
-    """Keeps a worker process for each GPU that is like the first."""
+    """Holds the hosts that have the commonest kind of GPU."""
 
-    def __init__(self, seed: int, timeout: float) -> None:
+    def __init__(self, hosts: Sequence[Host], seed: int, timeout: float) -> None:
         self.seed, self._timeout = seed, timeout
-        self._workers = {0: Worker()}
-        self._compilers = Compilers()
-        self.cores = self._compilers.count
-        self._threads: ThreadPoolExecutor | None = None
+        self._given = hosts
+        self._hosts: dict[Host, Equipment] = {}  # those still in use
+        self.devices: list[tuple[Host, int]] = []  # those that can run the present problem
+        self._threads = ThreadPoolExecutor(_MOST_THREADS)
 
     def __enter__(self) -> "Rig":
         try:
-            first = self._workers[0]
-            self.machine = first.call(runner.describe_machine, True, timeout=runner.START_SECONDS)
-            devices = first.call(list_like_devices, timeout=runner.START_SECONDS)
+            self._open()
         except BaseException:
             self.__exit__()
             raise
-        self._workers |= {device: Worker() for device in devices[1:]}
-        self.devices = list(self._workers)  # those still in use
-        self._threads = ThreadPoolExecutor(len(devices))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._workers.values():
-            worker.cancel()
-        self._compilers.__exit__()
-        if self._threads:
-            self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers.values():
-            worker.close()
+        for host in self._given:
+            host.cancel()
+        self._threads.shutdown(cancel_futures=True)
+        for host in self._given:
+            host.close()
 
-    def warm(self, problem: Problem) -> None:
-        gpu = self.machine.gpu
-        self._compilers.warm(gpu.require_arch(), runner.support_calls([problem], gpu))
+    def _open(self) -> None:
+        answers = dict(self._each({host: host.open for host in self._given}))
+        found = {host: answer for host in self._given if isinstance(answer := answers[host], Equipment)}
+        if not found:
+            raise next(answer for answer in answers.values() if isinstance(answer, Error))
+        wanted = mode(_kind(each.machine) for each in found.values() for _ in each.devices)
+        self._hosts = {host: each for host, each in found.items() if _kind(each.machine) == wanted}
+        self.machine = next(iter(self._hosts.values())).machine
+        for host in self._given:
+            if host not in self._hosts:
+                cause = f"it is {_kind(found[host].machine)}" if host in found else answers[host]
+                warnings.warn(f"going on without {host.describe(0)}: {cause}", stacklevel=1)
+                host.cancel()
+        self._use_every_device()
+
+    def _each(self, calls: Mapping[Host, Callable[[], T]]) -> Iterator[tuple[Host, T | Error]]:
+        """Makes the calls at once, and yields each host's answer or error."""
+        hosts = {self._threads.submit(call): host for host, call in calls.items()}
+        for future in as_completed(hosts):
+            try:
+                yield hosts[future], future.result()
+            except Error as error:
+                yield hosts[future], error
+
+    def _use_every_device(self) -> None:
+        self.devices = [(host, device) for host, each in self._hosts.items() for device in each.devices]
+
+    def _give_up(self, host: Host, error: Error) -> None:
+        """Stops using a host, or raises the error if it is the last."""
+        if len(self._hosts) == 1:
+            raise error
+        del self._hosts[host]
+        host.cancel()
+        self.devices = [each for each in self.devices if each[0] is not host]
+        if not self.devices:
+            self._use_every_device()
+        warnings.warn(f"going on without {host.describe(0)}: {error}", stacklevel=1)
+
+    @property
+    def cores(self) -> int:
+        return sum(each.cores for each in self._hosts.values())
+
+    def start(self, problem: Problem) -> None:
+        """A GPU that could not run an earlier problem, as for lack of memory, gets another chance."""
+        self._use_every_device()
+        for host in self._hosts:
+            host.warm(problem)
 
     def compile(self, schedules: Sequence[Schedule]) -> dict[Schedule, Artifact | Exception]:
-        calls = {schedule: build_call(schedule) for schedule in schedules}
-        results = self._compilers.run(list(calls.values()))
-        for result in results.values():
-            if isinstance(result, UnavailableError):
-                raise result
-        return {schedule: results[call] for schedule, call in calls.items()}
+        """A failed host's share is dealt again."""
+        results: dict[Schedule, Artifact | Exception] = {}
+        while waiting := [each for each in schedules if each not in results]:
+            shares: dict[Host, list[Schedule]] = {host: [] for host in self._hosts}
+            for schedule in waiting:
+                shares[min(shares, key=lambda x: len(shares[x]) / self._hosts[x].cores)].append(schedule)
+            calls = {host: partial(host.compile, share) for host, share in shares.items() if share}
+            for host, answer in self._each(calls):
+                if isinstance(answer, Error):
+                    self._give_up(host, answer)
+                else:
+                    results.update(zip(shares[host], answer, strict=True))
+        return results
 
     def race(
         self, problem: Problem, heats: Sequence[Heat], seconds: float, with_cublas: bool = False
     ) -> Iterator[dict[Schedule, Row]]:
         """Verifies and times each heat on a GPU of its own. A heat whose GPU fails yields nothing."""
-        assert self._threads
         options = Options(seed=self.seed, seconds=seconds, cublas=with_cublas and bool(self.machine.cublas))
-        devices = {
-            self._threads.submit(self._race, problem, heat, replace(options, device=device), device): device
-            for device, heat in zip(self.devices, heats, strict=False)
+        places = {
+            self._threads.submit(self._race, host, problem, heat, replace(options, device=device)): (
+                host,
+                device,
+            )
+            for (host, device), heat in zip(self.devices, heats, strict=False)
         }
-        for future in as_completed(devices):
+        for future in as_completed(places):
+            host, device = places[future]
             try:
                 rows = future.result()
+            except HostLostError as error:
+                self._give_up(host, error)
             except Error as error:
                 if len(self.devices) == 1:
                     raise
-                self.devices.remove(devices[future])
-                warnings.warn(f"going on without GPU {devices[future]}: {error}", stacklevel=1)
+                self.devices.remove((host, device))
+                warnings.warn(f"going on without {host.describe(device)}: {error}", stacklevel=1)
             else:
                 yield rows
 
-    def _race(self, problem: Problem, heat: Heat, options: Options, device: int) -> dict[Schedule, Row]:
-        candidates = {index: Candidate("", artifact) for index, artifact in enumerate(heat.values())}
-        worker, gpu = self._workers[device], self.machine.gpu
-        rows = runner.measure(worker, problem, candidates, gpu, options, self._timeout)
+    def _race(self, host: Host, problem: Problem, heat: Heat, options: Options) -> dict[Schedule, Row]:
+        rows = host.measure(problem, list(heat.values()), options, self._timeout)
         # What stops all alike, such as a lack of memory, is no kernel's fault.
-        (status, message), *others = {(row.status, row.message) for row in rows.values()}
+        (status, message), *others = {(row.status, row.message) for row in rows}
         if not others and (status == "refused" or (status == "failed" and len(rows) > 1)):
             raise (UsageError if status == "refused" else Error)(f"{problem.size}: {message}")
-        return {schedule: rows[index] for index, schedule in enumerate(heat)}
+        return dict(zip(heat, rows, strict=True))

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 
 from gemmgen.completion.complete import complete
@@ -32,6 +32,7 @@ class Outcome:
     problem: Problem
     winner: Schedule
     final: Final
+    spent: float  # seconds, those of interrupted runs included
     timed: int  # kernels
     passed_over: int  # for a spill or a serialized wgmma
     faults: list[str]  # of those that were wrong, hung or failed
@@ -47,29 +48,38 @@ def _beats(one: Timing, other: Timing) -> bool:
 
 
 class Search:
-    def __init__(self, rig: Rig, given: Schedule, batch: int, budget: float) -> None:
+    def __init__(self, rig: Rig, given: Schedule, batch: int) -> None:
         """`given` has the shape, the GPU's arch, and the fields that are to be kept."""
-        self._rig, self._given, self._budget = rig, given, budget
+        self._rig, self._given = rig, given
         self._gpu = rig.machine.gpu
         self._untuned = complete(given, batch=batch, gpu=self._gpu)
         self.problem = Problem.of(self._untuned, batch)
         schedules = [to_mapping(each) for each in (given, self._untuned)]
-        self.journal = Journal([asdict(rig.machine), schedules, batch, rig.seed])
+        machine = [self._gpu.name, self._gpu.sm_count, rig.machine.libraries]
+        self.journal = Journal([machine, schedules, batch, rig.seed])
         self._notes = self.journal.read()
         self._artifacts: dict[Schedule, Artifact] = {}
-        self._started = self._round_seconds = 0.0
+        self._budget = self._started = self._round_seconds = 0.0
         self._on_progress: Callable[[float], None] = lambda share: None
 
     @property
     def timed(self) -> int:
         return len(self._notes.scores)
 
-    def run(self, previous: Schedule | None, on_progress: Callable[[float], None]) -> Outcome:
-        """`previous` won at the M before. `on_progress` is given the share of the budget that is spent."""
+    @property
+    def spent(self) -> float:
+        return self._notes.spent
+
+    def is_finished(self, budget: float) -> bool:
+        return bool(self._notes.final and self._notes.final.budget >= budget)
+
+    def run(self, budget: float, previous: Schedule | None, on_progress: Callable[[float], None]) -> Outcome:
+        """`previous` won at a nearby size. `on_progress` is given the share of the budget that is spent."""
         notes = self._notes
-        if not notes.final or notes.final.budget < self._budget:
+        if not notes.final or not self.is_finished(budget):
             self._started, self._on_progress = time.monotonic() - notes.spent, on_progress
-            self._rig.warm(self.problem)
+            self._budget = budget
+            self._rig.start(self.problem)
             candidates = space.list_candidates(self._given, self.problem.matrices, self._gpu)
             self._rounds(lambda: candidates, _EXPLORE_UNTIL)
             self._rounds(lambda: self._neighbours(candidates), _REFINE_UNTIL)
@@ -78,7 +88,8 @@ class Search:
             self._artifacts.clear()
         passed_over = sum(status == "slow" for status, _ in notes.rejected.values())
         winner = read_schedule(notes.final.winner)
-        return Outcome(self.problem, winner, notes.final, max(self.timed, 1), passed_over, self._faults())
+        timed = max(self.timed, 1)
+        return Outcome(self.problem, winner, notes.final, notes.spent, timed, passed_over, self._faults())
 
     def _faults(self) -> list[str]:
         return [f"{status}: {text}" for status, text in self._notes.rejected.values() if status != "slow"]

@@ -8,7 +8,7 @@ from gemmgen.api import selection
 from gemmgen.cli import job
 from gemmgen.measure import timer
 from gemmgen.resources import cache_dir
-from gemmgen.tuning import rig
+from gemmgen.tuning import hosts
 from tests.fake_gpu.commands import InProcess
 from tests.fake_gpu.driver import FakeDriver
 from tests.fake_gpu.numpy_runner import NumpyRunner
@@ -25,7 +25,7 @@ def fake(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(own))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(job, "Worker", InProcess)
-    monkeypatch.setattr(rig, "Worker", InProcess)
+    monkeypatch.setattr(hosts, "Worker", InProcess)
     monkeypatch.setattr(timer, "_MOST_SETS", 2)
     monkeypatch.setattr(timer, "_GRAPH_SECONDS", 1e-6)
     gpu = FakeDriver(monkeypatch, NumpyRunner())

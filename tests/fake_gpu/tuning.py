@@ -8,7 +8,7 @@ import pytest
 from gemmgen.api import selection
 from gemmgen.cli.main import main
 from gemmgen.measure import compilers, runner
-from gemmgen.tuning import rig, space
+from gemmgen.tuning import hosts, space
 from tests.fake_gpu.commands import InProcess, WorkerOnFake, build_without_compiling
 
 CANDIDATES = 8
@@ -43,6 +43,6 @@ class FatedBuilder(list):
 
 if __name__ == "__main__":
     patch = pytest.MonkeyPatch()
-    patch.setattr(rig, "Worker", WorkerOnFake)
+    patch.setattr(hosts, "Worker", WorkerOnFake)
     FatedBuilder(patch).fates[int(sys.argv.pop(1))] = "hangs"
     main()
