@@ -1,6 +1,6 @@
 // Each token sums the rows of its slots in fp32, in the order of its choices. A thread makes one vector of a result.
 
-{% include "experts/common.cuh" %}
+{% include "cuda/small_kernel.cuh" %}
 
 using Element = {{ element }};
 using Weight = {{ weight }};

@@ -1,7 +1,7 @@
 // gpt-oss's gate, forward and backward. Its gate and up columns alternate, which no loader can take apart, so it runs
 // after the product and not in its epilogue. A warp takes one slot's row.
 
-{% include "experts/common.cuh" %}
+{% include "cuda/small_kernel.cuh" %}
 
 using Element = {{ element }};
 

@@ -4,7 +4,7 @@
 // each block meets each expert, and `experts_sort` adds those counts up and places the choices. With one block,
 // `experts_sort` runs alone. Nothing is atomic, so the order is the same every time.
 
-{% include "experts/common.cuh" %}
+{% include "cuda/small_kernel.cuh" %}
 
 using Index = {{ index }};
 using Weight = {{ weight }};

@@ -13,10 +13,10 @@ from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.taken import unwrap
 from gemmgen.runtime.views import View, dtype_name
 from gemmgen.torch import support, warm
-from gemmgen.torch.moe.kernels import SmallKernel
+from gemmgen.torch.small_kernel import SmallKernel
 from tests.emulated.device import emulate
 
-# The emulator's PTX layer names a product's operands, which the experts' small kernels do not have.
+# The emulator's PTX layer names a product's operands, which the small kernels do not have.
 _NO_OPERANDS = (
     "struct Left { using Element = float; static constexpr bool K_MAJOR = true; };\n"
     "using Right = Left;\nusing Input = float;\n"
@@ -77,8 +77,8 @@ class _Memory:
             copies = [self.copy_of(tensor) for tensor in tensors]
             launch(kernel, blocks, count, *copies)
             for tensor, copy in zip(tensors, copies, strict=True):
-                if tensor is not None:  # behind autograd's back, as a kernel writes
-                    ctypes.memmove(tensor.data_ptr(), copy.data_ptr(), tensor.nbytes)
+                if isinstance(tensor, torch.Tensor):  # behind autograd's back, as a kernel writes
+                    ctypes.memmove(tensor.data_ptr(), copy.data_ptr(), _view("", tensor).extent()[1])
         finally:
             self.free()
 

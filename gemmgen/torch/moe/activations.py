@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from gemmgen.runtime.libraries import torch_dtype_name
-from gemmgen.torch.moe.kernels import SmallKernel
 from gemmgen.torch.moe.products import launch_biased, launch_grouped
 from gemmgen.torch.moe.slots import VECTOR_BYTES
+from gemmgen.torch.small_kernel import SmallKernel
 
 _GATE_WARPS = 8
 
@@ -176,7 +176,7 @@ class Interleaved:
 def gate_kernel(gate: Interleaved, symbol: str, experts: int, width: int, dtype: torch.dtype) -> SmallKernel:
     element, length = torch_dtype_name(dtype), math.gcd(width, VECTOR_BYTES // dtype.itemsize // 2)
     constants = {"element": element, "experts": experts, "length": length, "vectors": width // length}
-    return SmallKernel("gate", symbol, 32 * _GATE_WARPS, 0, [element], **constants, **vars(gate))
+    return SmallKernel("experts/gate", symbol, 32 * _GATE_WARPS, 0, [element], **constants, **vars(gate))
 
 
 GPT_OSS = Interleaved(alpha=1.702, limit=7.0)

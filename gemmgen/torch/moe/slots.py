@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gemmgen.manifest.format import PLAIN_SHARED_BYTES
 from gemmgen.runtime.libraries import torch_dtype_name
-from gemmgen.torch.moe.kernels import SmallKernel
+from gemmgen.torch.small_kernel import SmallKernel
 
 MOST_EXPERTS = 4096  # the sort counts each in shared memory
 VECTOR_BYTES = 16
@@ -36,7 +36,7 @@ def sort_kernels(experts: int, top_k: int, index: torch.dtype, weight: torch.dty
     constants = {"experts": experts, "top_k": top_k, "rounds": _ROUNDS, "weight": name}
     constants["index"] = f"i{8 * index.itemsize}"
     return [
-        SmallKernel("sort", symbol, 32 * warps, buckets * (8 + 2 * warps), [name], **constants)
+        SmallKernel("experts/sort", symbol, 32 * warps, buckets * (8 + 2 * warps), [name], **constants)
         for symbol in ("experts_count", "experts_sort")
     ]
 
@@ -65,7 +65,9 @@ def combine_kernel(
     types = {"element": torch_dtype_name(element), "weight": torch_dtype_name(weight)}
     sizes = {"top_k": top_k, "length": length, "vectors": width // length}
     constants = {**types, **sizes, "word": "u32" if length * element.itemsize >= 4 else "u16"}
-    kernel = SmallKernel("combine", "experts_combine", _COMBINE_THREADS, 0, types.values(), **constants)
+    kernel = SmallKernel(
+        "experts/combine", "experts_combine", _COMBINE_THREADS, 0, types.values(), **constants
+    )
     return kernel, sizes["vectors"]
 
 

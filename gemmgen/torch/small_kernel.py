@@ -1,4 +1,4 @@
-"""This module compiles and launches the small kernels of templates/experts/."""
+"""This module launches the small kernels that run around the experts' and the loss's products."""
 
 import ctypes
 from collections.abc import Callable, Iterable
@@ -27,7 +27,10 @@ class _Parameters(NamedTuple):
 
 
 class SmallKernel:
-    """The kernel's parameters are a 64-bit count and then pointers. `constants` are its template's."""
+    """The kernel's parameters are a count and then pointers and integers, all of 64 bits.
+
+    `constants` are its template's.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class SmallKernel:
         # A type's entry says whether the chip must round to it in software.
         stored = {dtype: dtype == "bf16" and "mma_sync" not in target.features for dtype in self._types}
         return render(
-            f"experts/{self._template}.cu",
+            f"{self._template}.cu",
             arch=10 * target.capability[0] + target.capability[1],
             starts_early="tma" in target.features,
             threads=self.threads,
@@ -69,8 +72,8 @@ class SmallKernel:
         launch = driver.launcher(self._functions[context.id], geometry, ctypes.addressof(pointers))
         return _Parameters(words, pointers, launch, current_stream, context.device)
 
-    def launch(self, blocks: int, count: int, first: Tensor, *others: Tensor | None) -> None:
-        """Launch on the current stream of the tensors' GPU. They are contiguous, or None for null."""
+    def launch(self, blocks: int, count: int, first: Tensor, *others: Tensor | int | None) -> None:
+        """Launch on the current stream of the tensors' GPU. None stands for a null pointer."""
         key = driver.context_id(), first.get_device(), blocks
         try:
             idle = self._idle[key]
@@ -85,6 +88,7 @@ class SmallKernel:
             if len(self._idle) >= _MOST_GRIDS:
                 self._idle.clear()
             idle = self._idle.setdefault(key, [])
-        parameters.words[:] = [count, first.data_ptr(), *[0 if x is None else x.data_ptr() for x in others]]
+        words = [0 if x is None else x if isinstance(x, int) else x.data_ptr() for x in others]
+        parameters.words[:] = [count, first.data_ptr(), *words]
         parameters.launch(parameters.current_stream(parameters.device))
         idle.append(parameters)
