@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gemmgen.manifest.signature import OFFSETS
 from gemmgen.torch.launch import launch_into
+from gemmgen.torch.loss_tokens import add_targets, find_targets, scale_rows
 from gemmgen.torch.product import padded
 
 # A chunk has a quarter of the tokens, within these bounds. Each chunk rewrites the weight's fp32 gradient.
@@ -77,19 +78,16 @@ class _Classifier:
         ignore_index: int,
         softcap: float | None,
     ) -> None:
-        self.x, self.weight, self.softcap = x, weight, softcap
+        self.x, self.weight, self.softcap = x if x.stride(1) == 1 else x.contiguous(), weight, softcap
         self.bias = None if bias is None else bias.contiguous()
-        self.counted = target != ignore_index
-        # Ignored tokens are spread over the classes, since PyTorch adds the rows of one class in sequence.
-        index = torch.where(self.counted, target, torch.arange(len(x), device=x.device)) % len(weight)
-        self.index, self.narrow_index = index, index.int()
-        self.target_rows = weight.index_select(0, index)
-        # A target that is no class has a NaN for its logit. This term also widens the products to fp32.
-        own = torch.addcmul(torch.where(index == target, 0.0, math.nan).float()[:, None], x, self.target_rows)
-        own = own.sum(1) if bias is None else own.sum(1) + bias[index]
-        own = own if softcap is None else softcap * torch.tanh(own / softcap)
-        # Relative to an infinite logit, all of an ignored token's exponentials are 0.
-        self.own = torch.where(self.counted, own, math.inf)
+        found = find_targets(self.x, weight, self.bias, target.contiguous(), ignore_index)
+        self.index, self.flags, self.target_rows, self.own = found
+        if softcap is not None:
+            self.own = torch.where(self.counted, softcap * torch.tanh(self.own / softcap), math.inf)
+
+    @property
+    def counted(self) -> Tensor:
+        return self.flags.view(torch.bool)
 
     def launch(self, lines: str, chunk: slice, offsets: Tensor | None = None, **operands: Any) -> None:
         """In `lines`, `y` is the logit. Its derivative is `{slope}`, and the target's is `{own_slope}`."""
@@ -105,9 +103,9 @@ class _Classifier:
 
     def exponentiate(self, chunk: slice, **outputs: Tensor) -> None:
         """Write the outputs of `_EXPONENTIALS`, with a shift that keeps every row in range."""
-        own, index = self.own[chunk], self.narrow_index[chunk]
+        own, index = self.own[chunk], self.index[chunk]
         ends, greatest = torch.empty_like(index), torch.empty_like(own)
-        operands = {"own": own, "counted": self.counted[chunk].view(torch.int8), **outputs}
+        operands = {"own": own, "counted": self.flags[chunk], **outputs}
         self.launch(f"{_EXPONENTIALS}; {_OUT_OF_RANGE}", chunk, index=index, shift=own, end=ends, **operands)
         # These two are grouped products, whose one group ends after the last row that left the range. The
         # group is nearly always empty, and the host never has to ask.
@@ -142,11 +140,10 @@ def _add_chunk(sums: Tensor, chunk: slice, tokens: int, terms: Tensor, inputs: T
 
 
 def _add_targets(logits: _Classifier, at_target: Tensor, of_weight: Tensor, of_bias: Tensor) -> None:
-    # `index_put_` sorts the indices, and so adds in a fixed order. `index_add_` would not.
     if len(of_weight):
-        of_weight.index_put_((logits.index,), logits.x * at_target[:, None], accumulate=True)
+        add_targets(of_weight, logits.index, logits.x, at_target)
     if len(of_bias):
-        of_bias.index_put_((logits.index,), at_target[:, None], accumulate=True)
+        add_targets(of_bias, logits.index, logits.x.new_ones(len(at_target), 1), at_target)
 
 
 def _round(sums: Tensor, terms: Tensor, inputs: Tensor, scale: Tensor) -> Tensor:
@@ -183,7 +180,7 @@ def begin(
         if wanted[0]:
             logits.input_gradient(chunk, terms, factor, at_target[chunk], of_x[chunk])
         if wanted[1]:
-            inputs = torch.mul(x[chunk], factor[:, None], out=scaled_x[:count])
+            inputs = scale_rows(logits.x[chunk], factor, scaled_x[:count])
             _add_chunk(of_weight, chunk, tokens, terms, inputs)
         if wanted[2]:
             _add_chunk(of_bias, chunk, tokens, terms, scaled_ones[:count].copy_(factor[:, None]))
@@ -203,7 +200,7 @@ def finish(
 ) -> Gradients:
     """The last chunk's product has waited for the upstream gradient, so that scaling by it costs no pass."""
     return (
-        torch.mul(of_x, upstream, out=scaled_x.new_empty(of_x.shape)),
+        scale_rows(of_x, upstream, scaled_x.new_empty(of_x.shape)),
         _round(of_weight, terms, scaled_x, upstream),
         _round(of_bias, terms, scaled_ones, upstream),
     )
@@ -225,7 +222,7 @@ def losses(
     # Each tile leaves a partial result for each of its rows, so chunks bound the workspace.
     for chunk in _chunks(len(x), MOST_ROWS):
         outputs = {"others": others[chunk], "sums": None if sums is None else sums[chunk]}
-        logits.launch(lines, chunk, None, index=logits.narrow_index[chunk], nothing=-math.inf, **outputs)
+        logits.launch(lines, chunk, None, index=logits.index[chunk], nothing=-math.inf, **outputs)
     loss = torch.nn.functional.softplus(others - logits.own)
     if sums is not None:
         loss = (1 - smoothing) * loss + smoothing * (torch.logaddexp(others, logits.own) - sums / len(weight))
@@ -260,7 +257,7 @@ def gradients(
     for chunk in _chunks(tokens, rows):
         count = chunk.stop - chunk.start
         terms = buffer[:count, :classes]
-        operands = {"index": logits.narrow_index, "log_total": log_total, "upstream": upstream}
+        operands = {"index": logits.index, "log_total": log_total, "upstream": upstream}
         operands = {name: each[chunk] for name, each in operands.items()}
         logits.launch(_GRADIENT, chunk, out=terms, even=even, **operands)
         if wanted[0]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmgen
-from gemmgen.torch import linear_cross_entropy, loss_passes
+from gemmgen.torch import linear_cross_entropy, loss_passes, loss_tokens
 from tests.pytorch.checking import K, expect_products, in_fp64, operands
 
 TOKENS, CLASSES, ROWS = 40, 203, 16  # These make three chunks, of which one is short.
@@ -284,3 +284,22 @@ def test_bad_arguments(change, message):
     arguments = {"x": torch.zeros(2, 4), "weight": torch.zeros(5, 4), "target": torch.tensor([0, 1])}
     with pytest.raises(gemmgen.UsageError, match=message):
         linear_cross_entropy(**arguments | change)
+
+
+@pytest.mark.parametrize(("width", "by_columns"), [(264, False), (37, False), (8, True)])
+def test_the_work_on_each_token(device, width, by_columns):
+    """Small integers make every sum exact. Most classes are the target of several tokens."""
+    random = torch.Generator().manual_seed(0)
+    x, weight, factors = (
+        torch.randint(-4, 5, shape, generator=random) for shape in [(70, 272), (19, width), (70,)]
+    )
+    x, weight = x.to(device, torch.bfloat16)[:, :width], weight.to(device, torch.bfloat16)
+    weight, factors = weight.t().contiguous().t() if by_columns else weight, factors.to(device, torch.float32)
+    target = torch.randint(19, (70,), generator=random).to(device)
+    found = loss_tokens.find_targets(x, weight, None, target, -100)
+    assert torch.equal(found.rows, weight[target])
+    assert torch.equal(found.own, (x.float() * weight[target]).sum(1))
+    sums, scaled = weight.float().contiguous(), x * factors[:, None]
+    loss_tokens.add_targets(sums, found.index, x, factors)
+    assert torch.equal(sums, weight.float().index_add(0, target, scaled))
+    assert torch.equal(loss_tokens.scale_rows(x, factors, x.new_empty(x.shape)), scaled)
