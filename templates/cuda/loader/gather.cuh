@@ -10,8 +10,16 @@ class Gatherer {
   static constexpr int ACROSS = CHUNKS % 8 ? CHUNKS & -CHUNKS : 8, DOWN = GATHER_THREADS / ACROSS;
   static constexpr int PASSES_ACROSS = CHUNKS / ACROSS, PASSES_DOWN = (LINES + DOWN - 1) / DOWN;
   static constexpr int HELD = (PASSES_DOWN + ACROSS - 1) / ACROSS;
+{% if not tile.k_major %}
+  // The indices that are held serve so many K blocks.
+  static constexpr int BATCH = {{ "LINES % DOWN ? 1 : HELD * ACROSS / PASSES_DOWN" if design.has_producer else 1 }};
+{% endif %}
 
-  Index indices[HELD] = {}{{ ", upcoming[HELD] = {}" if not tile.k_major }};
+  Index upcoming[HELD] = {};
+  u32 indices[HELD] = {};
+{% if not tile.k_major %}
+  int turn = 0;  // of the present K block among those
+{% endif %}
   const u8* first;  // this thread's first chunk of the source's line 0
   u32 ld, lines;
   int elements_left;
@@ -21,21 +29,6 @@ class Gatherer {
 {% endif %}
 
   DEVICE static u32 thread() { return ptx::thread_index() % GATHER_THREADS; }
-
-  // Starts to load the indices of a tile whose first line is at `origin` in the index. Those outside begin..end are -1.
-  DEVICE static void look_up(const Arguments& args, Index (&found)[HELD], int origin, int begin, int end) {
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-      const int line = (i * ACROSS + thread() % ACROSS) * DOWN + thread() / ACROSS, at = origin + line;
-      found[i] = line < LINES && at >= begin && at < end ? ptx::load_global(args.index + at * args.index_step) : -1;
-    }
-  }
-{% if not tile.k_major %}
-
-  DEVICE void look_ahead(const Arguments& args, const Work& work, int block) {
-    look_up(args, upcoming, block * TILE_K{{ " + work.start - work.padding, work.start" if design.cuts_k else ", 0" }}, args.index_length);
-  }
-{% endif %}
 
   // Calls visit(address in the stage, pass across) for this thread's chunks of one pass down.
   template <typename Visit>
@@ -54,8 +47,8 @@ class Gatherer {
 #pragma unroll
     for (int down = 0; down < PASSES_DOWN; ++down) {
       if (down * parts / PASSES_DOWN != part) continue;
-      const Index index = indices[down / ACROSS];
-      const u32 line = ptx::shuffle_within<ACROSS>(index == int(index) ? int(index) : -1, down % ACROSS);
+      const int holder = {{ "turn * PASSES_DOWN + " if not tile.k_major }}down % ACROSS;
+      const u32 line = ptx::shuffle_within<ACROSS>(indices[down / ACROSS], holder);
       const bool is_missing = line >= lines;
       for_each_chunk(stage, down, [&](u32 target, int across) {
         const int x = across * ACROSS * PER_CHUNK;
@@ -72,20 +65,49 @@ class Gatherer {
   }
 
  public:
-  DEVICE void begin_tile(const Arguments& args, const Work& work) {
+  // Starts to load the indices for the work's K blocks from `block` on. Lines outside its group, or the index, get -1.
+  DEVICE void look_ahead(const Arguments& args, const Work& work, int block) {
 {% if tile.k_major %}
-    look_up(args, indices, {{ position }}, 0, {{ "work.end" if design.cuts_rows else "args.index_length" }});
+    const int origin = {{ position }}, begin = 0, end = {{ "work.end" if design.cuts_rows else "args.index_length" }};
 {% else %}
-    look_ahead(args, work, work.first_block);
+    const int origin = block * TILE_K{{ " + work.start - work.padding" if design.cuts_k }}, begin = {{ "work.start" if design.cuts_k else 0 }}, end = args.index_length;
 {% endif %}
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      const int line = (i * ACROSS + thread() % ACROSS) * DOWN + thread() / ACROSS, at = origin + line;
+      const bool inside = line < {{ "LINES" if tile.k_major else "BATCH * LINES" }} && at >= begin && at < end;
+      upcoming[i] = inside ? ptx::load_global(args.index + at * args.index_step) : -1;
+    }
   }
 
-  // Prepares for the work's first K block.{{ " Indices are loaded a block ahead, which hides their latency." if not tile.k_major }}
+  // Waits for those indices, and puts them to use. Returns how many of the work's K blocks they do not serve.
+  DEVICE int take_indices(const Arguments& args, const Work& work) {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i)
+      indices[i] = upcoming[i] >= 0 && upcoming[i] < args.source_lines ? upcoming[i] : args.source_lines;
+{% if not tile.k_major %}
+    turn = -1;
+{% endif %}
+    return {{ 0 if tile.k_major else "larger(work.blocks - BATCH, 0)" }};
+  }
+{% if not design.has_producer %}
+
+  DEVICE void begin_tile(const Arguments& args, const Work& work) {
+    look_ahead(args, work, work.first_block);
+{% if tile.k_major %}
+    take_indices(args, work);
+{% endif %}
+  }
+{% endif %}
+
+  // Prepares for the work's first K block.
   DEVICE void aim(const Arguments& args, const Work& work) {
 {% if not tile.k_major %}
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) indices[i] = upcoming[i];
+{% if not design.has_producer %}
+    take_indices(args, work);
     look_ahead(args, work, work.first_block + 1);
+{% endif %}
+    ++turn;
 {% endif %}
     const int start = {{ "work.first_block * STORED_K" if tile.k_major else position }}, x = start + thread() % ACROSS * PER_CHUNK;
     first = args.source + i64(x) * SIZE;

@@ -6,6 +6,10 @@ class Loader {
   Scheduler scheduler;
   Work work{};  // what is left of it
   Stage stage;
+{% if design.gather %}
+  Gatherer gatherer;
+  bool has_begun = false;
+{% endif %}
 
   template <typename Tile>
   DEVICE void fetch(const Boxes<Tile>& boxes, int batch, u32 peer, u32 rank_step) const {
@@ -63,7 +67,7 @@ class Loader {
   }
 {% endif %}
 
-  // Loads the next K block, or all that are left of its tile. Returns false once nothing is left to load.
+  // Loads {{ "the K blocks that one load of indices serves" if design.gather else "the next K block, or all that are left of its tile" }}. Returns false once nothing is left to load.
   template <bool WHOLE_TILE>
   DEVICE bool load(const Arguments& args) {
     if (!find_block(args)) {
@@ -72,15 +76,22 @@ class Loader {
     }
 {% if design.gather %}
     const bool leads = ptx::shuffle(ptx::thread_index() / 32, 0) == CONSUMER_WARPS;
-    Gatherer gatherer;
-    gatherer.begin_tile(args, work);
+    if (!has_begun) gatherer.look_ahead(args, work, work.first_block);
+    has_begun = true;
+    // A load of indices can queue behind the copies before it. So those of the next call, even if that has another
+    // tile, start here. They stay out of the loop, where ptxas would wait for them in every K block.
+    const int kept = gatherer.take_indices(args, work);
+    Work next = work;
+    next.first_block += work.blocks - kept, next.blocks = kept;
+    while (next.blocks == 0 && scheduler.next(args, next)) {}
+    gatherer.look_ahead(args, next, next.first_block);
 {% endif %}
 {% for side, position, _, _ in sides %}
     const Boxes<{{ side | capitalize }}> {{ side }}(args, work.{{ position }});
 {% endfor %}
     const u32 bytes = {{ sides | map("first") | join(".bytes() + ") }}.bytes();  // the boxes that peers send count too
 #pragma unroll 1
-    for (const int kept = WHOLE_TILE ? 0 : work.blocks - 1; work.blocks > kept; --work.blocks, ++work.first_block) {
+    for ({{ "const int kept = WHOLE_TILE ? 0 : work.blocks - 1" if not design.gather }}; work.blocks > kept; --work.blocks, ++work.first_block) {
 {% if design.gather %}
       gatherer.aim(args, work);
 {% endif %}
@@ -104,6 +115,9 @@ fetch({{ side }}, {{ "work.start" if design.cuts_k else "work.batch * args.%s_ba
 {% endif %}
       stage.advance();
     }
+{% if design.gather %}
+    work = next;
+{% endif %}
     return true;
   }
 
