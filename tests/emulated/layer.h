@@ -19,7 +19,8 @@ inline T shuffle(T value, int lane) {
 }
 template <int WIDTH>
 inline u32 shuffle_within(u32 value, int lane) { return shuffle(value, thread_index() % 32 / WIDTH * WIDTH + lane % WIDTH); }
-using machine::count_lanes;
+using machine::sum_lanes;
+inline u32 count_lanes(bool holds) { return sum_lanes(holds); }
 template <int ID, int COUNT>
 inline void sync_threads() { machine::sync_threads(ID, COUNT); }
 inline void cluster_arrive_relaxed() { cluster_arrive(); }

@@ -17,7 +17,7 @@ struct Kernel {
 u32 thread_index(), block_index(), block_count();
 void sync_warp(), sync_block(), sync_threads(u32 id, u32 count);
 u64 shuffle(u64 value, u32 lane);
-u32 count_lanes(bool holds);
+u32 sum_lanes(u32 value);
 bool elect();
 void cluster_arrive(), cluster_wait();
 void set_registers(u32 count, bool grow);

@@ -285,9 +285,9 @@ u32 block_count() { return launch.blocks; }
 void sync_warp() { converge("syncwarp"); }
 u64 shuffle(u64 value, u32 lane) { return converge("shfl", 0, value)[lane % WARP]; }
 
-u32 count_lanes(bool holds) {
-  const u64* const votes = converge("vote", 0, holds);
-  return std::accumulate(votes, votes + WARP, 0u);
+u32 sum_lanes(u32 value) {
+  const u64* const values = converge("redux or vote", 0, value);
+  return std::accumulate(values, values + WARP, 0u);
 }
 
 bool elect() {

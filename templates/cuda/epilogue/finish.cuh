@@ -29,12 +29,21 @@ DEVICE auto combine_parts(const void* array, i64 first, i64 stride, i64 parts, u
 }
 {% if design.cuts_rows %}
 
-// Returns the group of a row, or the last if it has none. The warp's lanes have neighbouring rows, in order.
+// Returns the group of a row, or the last if it has none. A whole warp runs this.
 DEVICE int group_of(const Offsets& offsets, int row) {
-  const int first_row = ptx::shuffle(row, 0);
-  int group = 0;
-  while (group + 32 < offsets.count && !ptx::count_lanes(offsets.at(group + lane()) > first_row)) group += 32;
-  while (group + 1 < offsets.count && offsets.at(group) <= row) ++group;
+  int group = offsets.count - 1;
+  for (Window window(0, 0); window.first + 32 < offsets.count;) {
+    const int least = ptx::shuffle(window.end, 31);
+    window.advance(offsets.at(window.group() + 32));
+    const int most = ptx::shuffle(window.end, 31);
+    const bool is_within = row >= least && row < most;
+    if (ptx::count_lanes(is_within) == 0) continue;
+    int passed = 0;
+#pragma unroll
+    for (int step = 16; step; step /= 2) passed += ptx::shuffle(window.end, passed + step - 1) <= row ? step : 0;
+    if (is_within) group = window.first + passed;
+    if (ptx::count_lanes(row >= most) == 0) break;
+  }
   return group;
 }
 {% endif %}
@@ -49,13 +58,18 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol 
   ptx::let_next_kernel_start();
 {% if design.cuts_rows %}
   const Offsets all{offsets, offsets_step, groups, rows_of_a};
+{% if finisher.kind == "row" %}
+  const int end = all.start_of(groups);
+{% endif %}
 {% endif %}
   const u32 width = FINISH_THREADS / depth, across = (count - 1) / width + 1;
   for (u64 block = ptx::block_index(); block < u64(across) * batches; block += ptx::block_count()) {
     const int batch = batches > 1 ? block / across : 0;
     const int {{ index }} = (block - u64(batch) * across) * width + ptx::thread_index() % width;
 {% if design.cuts_rows and finisher.kind == "row" %}
-    const int end = all.start_of(groups){{ ", group = group_of(all, m)" if finisher.inputs | selectattr("batched") | list }};
+{% if finisher.inputs | selectattr("batched") | list %}
+    const int group = group_of(all, m);
+{% endif %}
 {% elif design.cuts_rows %}
     const int start = all.start_of(batch), end = larger(all.at(batch), start);
     const i64 m_first = start / {{ m_part }} + batch, m_count = (end - start + {{ m_part }} - 1) / {{ m_part }};

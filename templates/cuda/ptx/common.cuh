@@ -17,6 +17,12 @@ DEVICE u32 shuffle_within(u32 value, int lane) { return __shfl_sync(0xffffffff, 
 // Counts the lanes of the warp in which the condition holds.
 DEVICE u32 count_lanes(bool holds) { return __popc(__ballot_sync(0xffffffff, holds)); }
 
+DEVICE u32 sum_lanes(u32 value) {
+  if constexpr (ARCH >= 80) asm volatile("redux.sync.add.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  else for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(0xffffffff, value, bit);
+  return value;
+}
+
 DEVICE void wait_for_previous_kernel() {
   if constexpr (STARTS_EARLY) asm volatile("griddepcontrol.wait;" ::: "memory");
 }

@@ -14,11 +14,19 @@ class Scheduler {
  public:
   // Moves on to the group that has the next tile.
   DEVICE void search(const Arguments& args) {
-    while ((passed = ptx::count_lanes(tile >= tiles_through)) == 32 && window.first + 32 < args.groups) {
-      tile -= ptx::shuffle(tiles_through, 31);
-      window.advance({args.offsets, args.offsets_step, args.groups, args.{{ "columns" if swapped else "rows" }}});
-      tiles_through = scan(tiles(args, window.end - window.start), [](u32 x, u32 y) { return x + y; });
-    }
+    if ((passed = ptx::count_lanes(tile >= tiles_through)) < 32 || window.first + 32 >= args.groups) return;
+    const Offsets offsets{args.offsets, args.offsets_step, args.groups, args.{{ "columns" if swapped else "rows" }}};
+    u32 own, total = ptx::shuffle(tiles_through, 31);
+    int upcoming = offsets.raw(window.group() + 32);
+    do {  // a window that ends before the tile costs only a sum, while the next one's offsets load
+      const int offset = upcoming;
+      upcoming = offsets.raw(window.group() + 64);
+      tile -= total;
+      window.advance(smaller(offset, offsets.limit));
+      total = ptx::sum_lanes(own = tiles(args, window.end - window.start));
+    } while (tile >= total && window.first + 32 < args.groups);
+    tiles_through = scan(own, [](u32 x, u32 y) { return x + y; });
+    passed = ptx::count_lanes(tile >= tiles_through);
   }
 
   // Hands out the tile that the search has found, if any.

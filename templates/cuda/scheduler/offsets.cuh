@@ -5,13 +5,18 @@ struct Offsets {
   i64 step;
   int count, limit;
 
-  DEVICE int at(int group) const { return group < count ? smaller(ptx::load_global(data + group * step), limit) : 0; }
+  // Those past the last repeat it.
+  DEVICE int raw(int group) const { return ptx::load_global(data + smaller(group, count - 1) * step); }
+  DEVICE int at(int group) const { return smaller(raw(group), limit); }
 
   // Returns where a group starts.
   DEVICE int start_of(int group) const {
+    constexpr int IN_FLIGHT = 16;  // loads that a lane issues before it waits for any
     int start = 0;
-#pragma unroll 4
-    for (int before = lane(); before < group; before += 32) start = larger(start, at(before));
+#pragma unroll 1
+    for (int first = 0; first < group; first += 32 * IN_FLIGHT)
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) start = larger(start, at(smaller(first + 32 * i + lane(), group - 1)));
 #pragma unroll
     for (int bit = 1; bit < 32; bit *= 2) start = larger(start, ptx::shuffle(start, lane() ^ bit));
     return start;
@@ -38,11 +43,18 @@ struct Window {
 
   DEVICE int group() const { return first + lane(); }
 
-  DEVICE void advance(const Offsets& offsets) {
+  // Moves on by 32 groups. `offset` is that of the lane's new group. Only offsets that are out of order take a scan.
+  DEVICE void advance(int offset) {
     first += 32;
     const int least = ptx::shuffle(end, 31);
-    end = scan(larger(offsets.at(group()), least), [](int x, int y) { return larger(x, y); });
-    const int previous = ptx::shuffle(end, (lane() - 1) % 32);
-    start = lane() ? previous : least;
+    const auto find_starts = [&] {
+      const int previous = ptx::shuffle(end, (lane() - 1) % 32);
+      start = lane() ? previous : least;
+    };
+    end = larger(offset, least);
+    find_starts();
+    if (ptx::count_lanes(end < start) == 0) return;
+    end = scan(end, [](int x, int y) { return larger(x, y); });
+    find_starts();
   }
 };

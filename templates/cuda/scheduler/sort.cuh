@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) {{ plan.sorter.symbol
     const int first = group - group % SORT_RUN, last = smaller(first + SORT_RUN, groups);
     int place = first;
     for (Window window(first, first ? all.start_of(first) : 0); window.first + 32 < last;) {
-      window.advance(all);
+      window.advance(all.at(window.group() + 32));
       const int other = window.end - window.start;
       place += ptx::count_lanes(other > length || (other == length && window.group() < group));
     }
