@@ -153,7 +153,7 @@ def lay_out(design: Design, tiling: Tiling, subtiles: Subtiles) -> Memory:
     wishes = [(1, count) for count in range(min(2, most_in), most_in + 1)]
     if design.grouped and len(design.output_types) > 1 and most_out > 1:
         # An expert's gradients leave several at a time, and with one buffer each would wait for the last.
-        wishes[1:] = [(2, count) for _, count in wishes]
+        wishes = [(2, count) for count in range(min(1, most_in), most_in + 1)]
     wishes += [(count, most_in) for count in range(2, most_out + 1)]
     tiles = [_operand_tile(design, tiling, side) for side in (0, 1)]
     memory = _arrange(design, tiling, subtiles, tiles, (1, min(1, most_in)))
