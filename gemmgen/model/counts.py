@@ -43,6 +43,7 @@ class Counts(NamedTuple):
     is_multicast: Numbers
     is_pingpong: Numbers
     is_balanced: Numbers
+    is_grouped: Numbers
     # A K block.
     kind: Numbers  # an index into KINDS
     arithmetic: Numbers
@@ -238,6 +239,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         is_multicast=1.0 * (t.down * t.across > 1),
         is_pingpong=t.is_pingpong,
         is_balanced=t.is_balanced,
+        is_grouped=none + bool(schedule.grouped),
         kind=none + KINDS.index(kind if kind in KINDS else family.name),
         arithmetic=products * (2e9 / unit_rate(workload, own_rates)) * g.width,
         edge=t.edge,

@@ -56,7 +56,8 @@ def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tup
         c.misses * (w.miss + w.crowded_miss * is_crowded + w.balanced_miss * c.is_balanced * (c.waves > 1)),
         requests * c.busy * w.l2,
     )
-    latency = (w.latency + w.multicast_latency * c.is_multicast) / np.maximum(c.stages - 1, 1)
+    latency = w.latency + w.multicast_latency * c.is_multicast + w.grouped_latency * c.is_grouped
+    latency = latency / np.maximum(c.stages - 1, 1)
     return flow, np.maximum(latency, np.where(c.scales > 0, w.scale_latency, w.handover))
 
 

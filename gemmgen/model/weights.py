@@ -34,6 +34,7 @@ class Weights(NamedTuple):
     handover: float = 100  # of a stage, through both its barriers
     latency: float = 900  # of a load, which the ring's other stages must cover
     multicast_latency: float = 150  # further, while a stage waits for a peer's consumers too
+    grouped_latency: float = 85  # further, since few tiles share a group's operands and more loads miss L2
     request: float = 0.5  # for each line that an SM asks L2 for
     crowded_request: float = 0.2  # further, if the SM that shares its port works too
     miss: float = 1.2  # for each that waits for DRAM
