@@ -310,3 +310,15 @@ def test_inductors_options_are_taken_and_checked(device, launches):
     assert len(seen) == len(launches) == 1
     with pytest.raises(RuntimeError, match="Unexpected optimization option fastest"):
         compiled(torch.mm, options={"fastest": True})(*tensors)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_columns_of_a_stored_matrix_are_summed_by_a_product(device, launches, dynamic):
+    def function(x, y):
+        return x.sum((0, 1)), y.sum(0, keepdim=True, dtype=torch.float32 if y.itemsize == 2 else None) * 3
+
+    x, y = randoms(device, (2, 520, 24), (1040, 16))
+    for each in (x, y):
+        torch._dynamo.mark_static(each, each.ndim - 1)
+    check(function, [x, y], dynamic=dynamic)
+    assert launches.epilogues == ["out: acc", "out: acc * 3"]

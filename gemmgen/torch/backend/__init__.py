@@ -2,7 +2,8 @@
 
 `rewriting` walks each forward and backward graph. For every one of `products`, `growth` follows the result
 through the ops that `operations` can translate, and `costs` chooses how many of them to fuse. `gates` offers
-two products as one. The generated code then calls a `site`. Only `inductor` uses PyTorch's private API.
+two products as one, and `sums` a sum as a product. The generated code then calls a `site`. Only `inductor`
+uses PyTorch's private API.
 """
 
 import sys

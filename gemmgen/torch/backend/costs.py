@@ -17,12 +17,15 @@ from gemmgen.targets import Gpu
 from gemmgen.torch.backend.fusion import GraphFusion
 from gemmgen.torch.backend.graphs import is_in_memory, readers, unshaped
 from gemmgen.torch.backend.growth import Growth
-from gemmgen.torch.backend.inductor import is_generated, value_of
+from gemmgen.torch.backend.inductor import is_generated, likely, value_of
 from gemmgen.torch.backend.products import Unsupported
 from gemmgen.torch.backend.site import SiteForm
 from gemmgen.torch.backend.terms import parts
 
 _LAUNCH_SECONDS = 3e-6  # about what a small kernel takes of the GPU's time. It takes more of the host's.
+# Inductor takes two launches to finish each sum of columns. They take up to 12 us of an H200's time, and more
+# of the host's, which sets the pace of most training steps that have small products.
+_COLUMN_SECONDS = 15e-6
 _SHARE_OF_BANDWIDTH = 0.85  # that a pointwise kernel reaches
 _MOST_PREDICTIONS = 4  # for one product, since each completes a schedule
 
@@ -101,11 +104,22 @@ def _spared_seconds(fusion: GraphFusion) -> float:
                 traffic, launches = traffic - size, launches - 1
         elif not (is_followed and _is_read_later(operand.node, fusion)):
             traffic += size
-    kinds = {members[node].kept for node in fusion.stored if node not in growth.seeds}
-    if not is_followed and "n" in kinds and len(kinds) > 1:  # Inductor reduces columns in a pass of its own.
-        traffic, launches = traffic + product, launches + 1
-    bandwidth = driver.device_info(value_of(growth.place).device.index or 0).bandwidth
-    return traffic / (bandwidth * _SHARE_OF_BANDWIDTH) + launches * _LAUNCH_SECONDS
+    kinds = [members[node].kept for node in fusion.stored if node not in growth.seeds]
+    if not is_followed and "n" in kinds and len(set(kinds)) > 1:  # Inductor reduces columns in a pass apart.
+        traffic += product
+    return (
+        _pass_seconds(traffic, growth.place) + launches * _LAUNCH_SECONDS + kinds.count("n") * _COLUMN_SECONDS
+    )
+
+
+def _pass_seconds(traffic: int, node: Node) -> float:
+    return traffic / (driver.device_info(value_of(node).device.index or 0).bandwidth * _SHARE_OF_BANDWIDTH)
+
+
+def column_sum_seconds(node: Node) -> float:
+    """Return what it costs to leave the sums of a stored matrix's columns to Inductor."""
+    matrix = value_of(node.args[0])
+    return _pass_seconds(likely(matrix.numel()) * matrix.element_size(), node) + _COLUMN_SECONDS
 
 
 def _is_consistent(fusion: GraphFusion) -> bool:

@@ -14,6 +14,7 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 from gemmgen.torch.backend.site import UP, ArrayForm, SiteForm
 
@@ -147,7 +148,16 @@ def layer_of(node: Node) -> str:
     return _ROOT.sub("", list(stack.values())[-1][0]) if stack else ""
 
 
-# Launching
+# Changing a graph
+
+
+def insert_op(place: Node, target: Any, *arguments: Any, **keywords: Any) -> Node:
+    """Add a call before `place`, with the same annotations."""
+    with place.graph.inserting_before(place):
+        node = place.graph.call_function(target, arguments, keywords)
+    with V.fake_mode:
+        node.meta = {**place.meta, "val": target(*map_arg(arguments, value_of), **keywords)}
+    return node
 
 
 def insert_launch(

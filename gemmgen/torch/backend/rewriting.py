@@ -7,9 +7,9 @@ from torch.fx import Graph, Node
 
 import gemmgen
 from gemmgen.resources import program_digest
-from gemmgen.torch.backend import gates, inductor, log
+from gemmgen.torch.backend import gates, inductor, log, sums
 from gemmgen.torch.backend.axes import Axes
-from gemmgen.torch.backend.costs import FusionChoice, choose
+from gemmgen.torch.backend.costs import FusionChoice, choose, column_sum_seconds
 from gemmgen.torch.backend.fusion import GraphFusion
 from gemmgen.torch.backend.graphs import Mutations, moves_before
 from gemmgen.torch.backend.growth import Growth
@@ -60,6 +60,20 @@ def _replace(fusion: GraphFusion) -> None:
     _erase_unused([*fusion.nodes, *(product.node for product in fusion.growth.products)])
 
 
+def _take_sum(node: Node, ones: sums.Ones, mutations: Mutations) -> None:
+    """Turn a column sum into a product, if that has a kernel and is predicted to be faster."""
+    product, result = ones.multiply(node)
+    node.replace_all_uses_with(result)
+    with contextlib.suppress(Unsupported):
+        choice = _alone(read_product(product), mutations)
+        if choice.seconds < column_sum_seconds(node):
+            log.taken(choice)
+            _replace(choice.fusion)
+            return _erase_unused([node])
+    result.replace_all_uses_with(node)
+    _erase_unused([result])
+
+
 def rewrite(graph: Graph) -> None:
     nodes = list(graph.nodes)
     mutations = Mutations(nodes)
@@ -75,3 +89,6 @@ def rewrite(graph: Graph) -> None:
         else:
             log.taken(choice)
             _replace(choice.fusion)
+    ones = sums.Ones()
+    for node in [node for node in graph.nodes if sums.is_column_sum(node) and not inductor.objection()]:
+        _take_sum(node, ones, mutations)

@@ -36,9 +36,11 @@ class ArrayForm(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _selector(epilogue: str, precision: str, outputs: tuple[tuple[str, str], ...]) -> Selector:
+def _selector(epilogue: str, precision: str, outputs: tuple[tuple[str, str], ...], varies: bool) -> Selector:
     template = read_schedule({"epilogue": epilogue, "precision": precision}, needs_types=False)
-    return Selector(template, dict(outputs))
+    selector = Selector(template, dict(outputs))
+    selector.compiles_ahead = varies  # With static sizes, no other kernel of the menu will ever run.
+    return selector
 
 
 class SiteForm(NamedTuple):
@@ -52,7 +54,8 @@ class SiteForm(NamedTuple):
 
     @property
     def selector(self) -> Selector:
-        return _selector(self.epilogue, self.precision, self.outputs)
+        varies = any(type(size) is str for each in self.inputs for size in each.shape)
+        return _selector(self.epilogue, self.precision, self.outputs, varies)
 
     def views(self, sizes: tuple[int, ...], addresses: list[int]) -> dict[str, View]:
         views = {}
