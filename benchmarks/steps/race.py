@@ -16,6 +16,7 @@ from torch._inductor.utils import fresh_cache
 
 import gemmgen.torch
 from benchmarks.steps.models import BUILDERS, Step
+from gemmgen.toolchain import background
 
 _TURN_SECONDS = 0.1
 _TOP_KERNELS = 22
@@ -129,6 +130,8 @@ def measure(name: str, options: argparse.Namespace) -> None:
     for each in contenders:
         columns[each.name] = _start(each, expected)
         print(f"  {each.name} is ready:{columns[each.name]}", file=sys.stderr)
+    while not background.is_idle():  # Kernels that are compiled ahead would slow every contender's host.
+        time.sleep(0.1)
     times = _race(contenders, options.rounds)
     kernels = {each.name: _kernels(each) for each in contenders}
 
