@@ -7,6 +7,13 @@
 
 #include "mlp_up.c"
 
+#ifdef LIBRARY
+typedef mlp_up_library mlp_up_kernel;
+#define PRODUCT(kernel) kernel, mlp_up_product_mlp_up
+#else
+#define PRODUCT(kernel) kernel
+#endif
+
 /* A burst is short enough that no launch waits for room in the GPU's queue. */
 enum { M = 256, N = 256, K = 64, BURST = 100, ROUNDS = 301, BUFFERS = 8 };
 enum { BARE, GENERATED, PLANNING, SIDES };
@@ -64,7 +71,7 @@ int main(void)
             .m = M, .n = N, .k = K, .a.data = zeros(M * K), .b.data = zeros(K * N), .out.data = zeros(M * N),
             .operands.alpha = 1, .operands.bias.data = zeros(N)};
     }
-    make_plan(&finished, kernel, &args[0]);
+    make_plan(&finished, PRODUCT(kernel), &args[0]);
     check(finished.status);
     if (finished.step_count != 1) return fputs("error: the problem takes several launches\n", stderr), EXIT_FAILURE;
     struct step *step = &finished.steps[0];
@@ -79,8 +86,8 @@ int main(void)
             const double start = microseconds();
             for (int i = 0; i < BURST; ++i) {
                 if (side == BARE) check(cuLaunchKernelEx(&config, entry, step->parameters, NULL));
-                else if (side == GENERATED) check(mlp_up_launch(kernel, &args[i % BUFFERS], NULL, 0, NULL));
-                else make_plan(&scratch, kernel, &args[i % BUFFERS]);
+                else if (side == GENERATED) check(mlp_up_launch(PRODUCT(kernel), &args[i % BUFFERS], NULL, 0, NULL));
+                else make_plan(&scratch, PRODUCT(kernel), &args[i % BUFFERS]);
             }
             times[side][round] = (microseconds() - start) / BURST;
         }

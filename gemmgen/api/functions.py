@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gemmgen.api.library import LibraryProduct, load_library
+from gemmgen.api.preloaded import preloaded_artifact
 from gemmgen.api.selection import Selector, complete_for, prepare_kernels
 from gemmgen.api.tracing import dynamo_is_tracing, has_jax_tracer, trace_in_jax, trace_in_torch
 from gemmgen.completion.complete import complete
@@ -22,6 +24,7 @@ from gemmgen.runtime.kernel import Kernel
 from gemmgen.runtime.problem import CallProblem
 from gemmgen.toolchain.artifact import read_artifact
 from gemmgen.toolchain.build import build
+from gemmgen.toolchain.library import is_library
 
 ScheduleSource = str | os.PathLike[str] | Mapping[str, Any] | Schedule
 EpilogueSource = str | Mapping[str, str]
@@ -36,11 +39,11 @@ def compile(schedule: ScheduleSource) -> Kernel:
     return Kernel(artifact)
 
 
-def load(folder: str | os.PathLike[str]) -> Kernel:
-    """Reads a folder that `gemmgen build` wrote. It needs no compiler."""
+def load(folder: str | os.PathLike[str]) -> Kernel | dict[str, LibraryProduct]:
+    """Reads a folder that `gemmgen build` wrote. It needs no compiler. A library gives a dict."""
     if not isinstance(folder, str | os.PathLike):
         raise UsageError(f"load takes the path of a built folder, not a {type(folder).__name__}")
-    return Kernel(read_artifact(folder))
+    return load_library(folder) if is_library(folder) else Kernel(read_artifact(folder))
 
 
 def matmul(
@@ -147,13 +150,17 @@ def prepare(
     arguments = dispatch.Arguments(selector, a, b, out, named, stream, workspace)
     with arguments.exchange.borrow() as context:
         problem = arguments.problem()
-        schedules = (selector.schedule_for(_with_rows(problem, rows)) for rows in _row_counts(m, problem))
-        for kernel in prepare_kernels(schedules, max(problem.batch, 1), context.device):
-            for variant in kernel.artifact.manifest.variants:
+        artifacts, schedules = [], []
+        for each in (_with_rows(problem, rows) for rows in _row_counts(m, problem)):
+            if artifact := preloaded_artifact(selector.partial_schedule(each), each):
+                artifacts.append(artifact)
+            else:
+                schedules.append(selector.schedule_for(each))
+        artifacts += [x.artifact for x in prepare_kernels(schedules, max(problem.batch, 1), context.device)]
+        for artifact in artifacts:
+            for variant in artifact.manifest.variants:
                 for launch in variant.launches:
-                    context.function(
-                        kernel.artifact.cubins[launch.module], launch.symbol, launch.shared_bytes
-                    )
+                    context.function(artifact.cubins[launch.module], launch.symbol, launch.shared_bytes)
 
 
 def _row_counts(m: Any, problem: CallProblem) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gemmgen.api.preloaded import preloaded_artifact
 from gemmgen.completion.choice import menu_for, token_axis
 from gemmgen.completion.complete import complete, pose, settle
 from gemmgen.completion.tunings import covering_tunings, with_saved_tuning
@@ -194,6 +195,8 @@ class Selector:
 
     def artifact_for(self, problem: CallProblem) -> Artifact:
         schedule, batch, device = self._without_shape(problem), max(problem.batch, 1), problem.device
+        if artifact := preloaded_artifact(schedule, problem):
+            return artifact
         if schedule.shape or schedule.variants or (axis := token_axis(schedule)) is None:
             return pick_kernel(self.schedule_for(problem), batch=batch, device=device).artifact
         shape = _shape_of(problem)

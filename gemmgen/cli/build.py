@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("sources", metavar="SCHEDULE|FOLDER...", nargs=-1, required=True)
+@click.argument("sources", metavar="SCHEDULE|FOLDER...", nargs=-1)
 @click.option(
     "-o",
     "--output",
@@ -32,7 +32,12 @@ if TYPE_CHECKING:
 @click.option(
     "--arch",
     metavar="ARCH",
-    help=f"The chip to build for: {', '.join(TARGETS)}, a name such as a100, or native for the GPU present.",
+    help=f"The chip to build for: {', '.join(TARGETS)}, a name such as a100, or native for the GPU present. "
+    "A library takes several, as in sm_80,sm_90a.",
+)
+@click.option("--library", metavar="NAME", help="Build one C library of all the products, for every M.")
+@click.option(
+    "--suite", "suites", multiple=True, metavar="FILE", help="Add a suite's products to the library."
 )
 @set_option
 @click.option("--strict", is_flag=True, help="Fail on a register spill or a serialized wgmma.")
@@ -42,6 +47,8 @@ def build(
     sources: tuple[str, ...],
     output: Path,
     arch: str | None,
+    library: str | None,
+    suites: tuple[str, ...],
     settings: tuple[str, ...],
     strict: bool,
     force: bool,
@@ -55,6 +62,14 @@ def build(
     from gemmgen.toolchain.recompile import Recompilation
 
     overrides = read_overrides(settings, arch=arch or None)
+    if not sources and not suites:
+        raise click.UsageError("Missing argument 'SCHEDULE|FOLDER...'.")
+    if library is not None:
+        from gemmgen.cli.build_library import build_library
+
+        return build_library(library, sources, suites, output, overrides, strict)
+    if suites or "," in (arch or ""):
+        raise UsageError(f"{'--suite' if suites else 'a list of chips'} needs --library NAME")
     folders = [source for source in dict.fromkeys(sources) if _is_folder(source, output)]
     has_output = click.get_current_context().get_parameter_source("output") is not ParameterSource.DEFAULT
     if folders and (overrides or has_output):

@@ -38,24 +38,11 @@ class _Fixed:
         return read_schedule(self._artifact.manifest.schedule, dict.fromkeys([*free, "variants"]))
 
 
-class Kernel:
-    """`gemmgen.compile` and `gemmgen.load` return a kernel. It meets a GPU only when it is called."""
+class Launchable:
+    """Takes a call's arrays, and runs the kernel that its source gives for them."""
 
-    def __init__(self, artifact: Artifact) -> None:
-        self.artifact = artifact
-        self._source = _Fixed(artifact)
-
-    @property
-    def name(self) -> str:
-        return self.artifact.manifest.name
-
-    @functools.cached_property
-    def schedule(self) -> Schedule:
-        """Every field of this schedule is filled in."""
-        return read_schedule(self.artifact.manifest.schedule)
-
-    def __repr__(self) -> str:
-        return f"<gemmgen.Kernel {self.name} for {self.artifact.manifest.arch}>"
+    def __init__(self, source: dispatch.KernelSource) -> None:
+        self._source = source
 
     def __call__(
         self,
@@ -93,7 +80,8 @@ class Kernel:
         named = dispatch.merge_operands(named, operands, block_scales, offsets)
         arguments = dispatch.Arguments(self._source, a, b, out, named, stream, None)
         with arguments.exchange.borrow() as context:
-            return Call(self.artifact, self._with_every_operand(arguments.problem()), context).workspace_bytes
+            problem = self._with_every_operand(arguments.problem())
+            return Call(self._source.artifact_for(problem), problem, context).workspace_bytes
 
     def _with_every_operand(self, problem: CallProblem) -> CallProblem:
         signature, given = self._source.signature, problem.operand_names
@@ -133,6 +121,26 @@ class Kernel:
             exchange.wait_for_producers()
             # Python calls a method sooner than it calls an object.
             return BoundLaunch(call, arguments, call.result(arguments.arrays)).launch
+
+
+class Kernel(Launchable):
+    """`gemmgen.compile` and `gemmgen.load` return a kernel. It meets a GPU only when it is called."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__(_Fixed(artifact))
+        self.artifact = artifact
+
+    @property
+    def name(self) -> str:
+        return self.artifact.manifest.name
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        """Every field of this schedule is filled in."""
+        return read_schedule(self.artifact.manifest.schedule)
+
+    def __repr__(self) -> str:
+        return f"<gemmgen.Kernel {self.name} for {self.artifact.manifest.arch}>"
 
 
 class BoundLaunch:

@@ -13,6 +13,7 @@ from gemmgen.codegen.source import Source
 from gemmgen.errors import ArtifactError, UsageError
 from gemmgen.manifest import file as manifest_file
 from gemmgen.manifest.format import Manifest, Module
+from gemmgen.manifest.index import INDEX_FILE
 from gemmgen.manifest.record import BuildRecord, text_digest
 from gemmgen.toolchain.folder import BuiltFolder, is_manifest, open_folder, recompile_command
 from gemmgen.toolchain.report import KernelReport
@@ -74,7 +75,7 @@ def read_artifact(folder: str | os.PathLike[str]) -> Artifact:
     """Reads a built folder, which may have been renamed, and checks all that a launch depends on."""
     path, manifest, record = read_manifest(Path(folder))
     with reading(path.parent):
-        cubins = tuple(_read_cubin(path.parent, module) for module in manifest.modules)
+        cubins = tuple(read_cubin(path.parent, module) for module in manifest.modules)
     if record:
         _warn_of_edits(path.parent, record)
     else:
@@ -98,6 +99,8 @@ def reading(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _claim(path: Path, force: bool, named_after: str | None) -> Iterator[BuiltFolder]:
+    if os.path.exists(path / INDEX_FILE):
+        raise UsageError(f"{path} holds a library; move it, or give the kernel another name")
     with open_folder(path, f"{path.name}.json") as folder:
         if folder.record and folder.record.named_after != named_after and not force:
             stems = [folder.record.named_after, named_after]
@@ -132,6 +135,8 @@ def _check_symbols(path: Path, manifest: Manifest, cubins: tuple[bytes, ...]) ->
 def find_manifest(folder: Path) -> Path:
     if not folder.is_dir():
         raise ArtifactError(f"{folder} is not a folder; give one that `gemmgen build` wrote")
+    if (folder / INDEX_FILE).exists():
+        raise ArtifactError(f"{folder} is a library, and this needs a single kernel's folder or a schedule")
     named = folder / f"{folder.resolve().name}.json"
     if named.is_file():
         return named
@@ -144,7 +149,7 @@ def find_manifest(folder: Path) -> Path:
     return found[0]
 
 
-def _read_cubin(folder: Path, module: Module) -> bytes:
+def read_cubin(folder: Path, module: Module) -> bytes:
     path = folder / module.cubin
     if not path.is_file():
         raise ArtifactError(f"{path} is missing; build the schedule again")

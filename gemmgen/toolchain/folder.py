@@ -47,6 +47,10 @@ class BuiltFolder:
         self._sources = set(main_sources(self.manifest)) if self.manifest else set()
         self._generated = self.record.generated if self.record else {}
 
+    def vouch_for(self, digests: Mapping[str, str]) -> None:
+        """Adds to what the manifest says was generated here."""
+        self._generated = {**self._generated, **digests}
+
     def module_files(self) -> set[str]:
         """Returns the names of the earlier build's files, which may have had other variants or backends."""
         return {*self._cubins, *self._sources, *self._generated}
@@ -112,12 +116,14 @@ class BuiltFolder:
             draft = Path(scratch) / "draft"
             draft.mkdir()
             for name, content in files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_bytes(content)
             if is_new:
                 draft.rename(self.path)
                 return
             backups = {path: path.rename(_backup_of(path)) for path in kept}
             for name in files:
+                (self.path / name).parent.mkdir(exist_ok=True)
                 (draft / name).replace(self.path / name)
         for path, backup in backups.items():
             warnings.warn(

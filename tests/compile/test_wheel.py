@@ -20,7 +20,9 @@ def test_an_installed_wheel_builds_a_shipped_schedule(tmp_path):
     shipped = set(zipfile.ZipFile(wheel).namelist())
     resources = [path for folder in ("templates", "schedules") for path in (ROOT / folder).rglob("*.*")]
     assert {f"gemmgen/{path.relative_to(ROOT)}" for path in resources} <= shipped
-    assert {name.split("/")[0] for name in shipped} == {"gemmgen", f"gemmgen-{gemmgen.__version__}.dist-info"}
+    stem = f"gemmgen-{gemmgen.__version__}"
+    assert {name.split("/")[0] for name in shipped} == {"gemmgen", f"{stem}.dist-info", f"{stem}.data"}
+    assert f"{stem}.data/data/share/cmake/gemmgen/gemmgen-config.cmake" in shipped
 
     # The dependencies come from this environment, so the test needs no network.
     site = tmp_path / "site"

@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import json
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -89,10 +90,19 @@ def can_run(tree):
     return not words & FRAMEWORKS and all(importlib.util.find_spec(x.partition(".")[0]) for x in modules)
 
 
+def export(name, parent):
+    """The manual's library is called model, and any other name is that of a shipped schedule."""
+    if name != "model":
+        return tools.export(name, parent)
+    parent.mkdir(exist_ok=True)
+    fields = {"tile": "128x32x64", "scheduler": "persistent", "cluster": "1x1", "swap_ab": False}
+    return tools.export_library(name, parent, {"name": "qkv", "dtype": "bf16", "alignment": 16, **fields})
+
+
 def build_folders(text):
-    """Those of shipped schedules that the text names as `generated/NAME`."""
+    """Those that the text names as `generated/NAME`."""
     for name in set(re.findall(r"generated/(\w+)", text)):
-        tools.export(name, "generated")
+        export(name, Path("generated"))
 
 
 def run_python(snippets):
@@ -143,5 +153,5 @@ def test_c_compiles(snippet, tmp_path):
     body = "\n".join(line for line in lines if not line.startswith("#include"))
     source = tmp_path / "app.c"
     source.write_text(f"{includes}{C_PRELUDE}void example(void) {{\n{body}\n}}\n", encoding="utf-8")
-    folders = [tools.export(name, tmp_path) for name in re.findall(r'"(\w+)\.h"', includes)]
+    folders = [export(name, tmp_path) for name in re.findall(r'"(\w+)\.h"', includes)]
     tools.run("cc", "-std=c99", "-fsyntax-only", *tools.WARNINGS, *(f"-I{x}" for x in folders), source)

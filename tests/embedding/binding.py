@@ -26,7 +26,7 @@ class CScales(ctypes.Structure):
     )
 
 
-def _struct(fields):
+def struct_of(fields):
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
@@ -42,13 +42,13 @@ class Launcher:
             (each.name, scalars[each.dtype] if each.kind == "scalar" else CArray)
             for each in self.manifest.operands
         ]
-        self._args = _struct(
+        self._args = struct_of(
             [(name, c_int64) for name in stored_signature(self.manifest).sizes]
             + [(name, CArray) for name in ("a", "b", "out") if name != "out" or name in self.manifest.outputs]
             + [(name, CScales) for name in ("a_scales", "b_scales") if self.manifest.block_scaled]
             + [("offsets", c_void_p)] * bool(self.manifest.grouped)
             + [("index", c_void_p)] * bool(self.manifest.gather)
-            + [("operands", _struct(operands))]
+            + [("operands", struct_of(operands))]
         )
 
     def call(self, function: str, *arguments) -> None:

@@ -172,10 +172,10 @@ def from_c(launcher, sizes, arrays, scalars, stream):
     return size, stand_in.take_record()
 
 
-def from_python(kernel, arrays, scalars, stream):
+def from_python(kernel, manifest, arrays, scalars, stream):
     operands = {**scalars, **{name: array.python for name, array in arrays.items()}}
     a, b, out = (operands.pop(name, None) for name in ("a", "b", "out"))
-    if gather := kernel.artifact.manifest.gather:  # which is row-major in these schedules
+    if gather := manifest.gather:  # which is row-major in these schedules
         a, b = (take(x, operands.pop("index")) if name == gather else x for name, x in (("a", a), ("b", b)))
     more = {"out": out, "offsets": operands.pop("offsets", None), "operands": operands}
     if "a_scales" in operands:
@@ -207,7 +207,11 @@ def test_the_same_calls(launchers, name):
         sizes, arrays, scalars = draw_problem(launcher.manifest, seed, base)
         stream = 16 * (seed % 3) + base
         size, calls = from_c(launcher, sizes, arrays, scalars, stream)
-        assert (size, calls) == from_python(kernel, arrays, scalars, stream), (seed, sizes, arrays)
+        assert (size, calls) == from_python(kernel, launcher.manifest, arrays, scalars, stream), (
+            seed,
+            sizes,
+            arrays,
+        )
         outcomes["refused" if size == "refused" else "launched" if calls else "empty"] += 1
         symbols |= {line.split()[1].rstrip(",") for line in calls if line.startswith("launch")}
     assert outcomes["launched"] >= 100 and outcomes["refused"], outcomes

@@ -20,11 +20,14 @@ enum { SM_COUNT = 132, PLAIN_SHARED_BYTES = 49152, MOST_PARAMETERS = 128, REUSED
 int stand_in_cuda = CUDA_VERSION;
 int stand_in_major = 9, stand_in_minor = 0, stand_in_shared_bytes = 232448;
 int stand_in_capture = 0; /* the id of a capture that every stream is in */
-int stand_in_launch_status = 0;
+int stand_in_launch_status = 0, stand_in_load_status = 0;
 _Atomic int stand_in_modules = 0; /* loaded, and not unloaded */
 _Atomic int stand_in_context_calls = 0; /* that ask which context is current, or change it */
 /* Of the context whose handle is REUSED_CONTEXT: 0 destroys it, and a new number makes another. */
 int stand_in_reused_id = 1;
+
+/* If set, this runs each launch. A parameter of 128 bytes is a `struct map`. */
+int (*stand_in_run)(const void *image, const char *symbol, const unsigned *geometry, void **parameters, const int *bytes);
 
 static _Thread_local char record[1 << 16];
 static _Thread_local size_t record_length;
@@ -172,6 +175,7 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t bytes, 
 
 struct CUfunc_st {
     char symbol[256];
+    const void *image;
     CUcontext context;
     int shared_limit, parameter_count, parameter_bytes[MOST_PARAMETERS];
 };
@@ -181,6 +185,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     NEED_CONTEXT();
     if (memcmp(image, ELFMAG, SELFMAG)) return CUDA_ERROR_INVALID_IMAGE;
+    if (stand_in_load_status) return stand_in_load_status;
     ++stand_in_modules;
     GIVE(module, (CUmodule)image);
 }
@@ -212,6 +217,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
         if (strncmp(name, ".nv.info.", 9) || strcmp(name + 9, symbol)) continue;
         CUfunction found = calloc(1, sizeof *found);
         snprintf(found->symbol, sizeof found->symbol, "%s", symbol);
+        found->image = image;
         found->context = contexts[depth];
         found->shared_limit = PLAIN_SHARED_BYTES;
         read_parameters(found, image + section->sh_offset, image + section->sh_offset + section->sh_size);
@@ -309,19 +315,23 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     note("launch %s, grid %u %u %u, block %u %u %u, shared %u, stream %zu", function->symbol, config->gridDimX,
          config->gridDimY, config->gridDimZ, config->blockDimX, config->blockDimY, config->blockDimZ,
          config->sharedMemBytes, (size_t)config->hStream);
+    unsigned geometry[] = {config->gridDimX, config->blockDimX, 1, config->sharedMemBytes, 0};
     for (const CUlaunchAttribute *each = config->attrs; each < config->attrs + config->numAttrs; ++each) {
         if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
             const unsigned x = each->value.clusterDim.x, y = each->value.clusterDim.y, z = each->value.clusterDim.z;
             CHECK(config->gridDimX % x == 0 && config->gridDimY % y == 0 && config->gridDimZ % z == 0);
             note(", cluster %u %u %u", x, y, z);
+            geometry[2] = x;
         } else {
             CHECK(each->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
             note(", programmatic %d", each->value.programmaticStreamSerializationAllowed);
+            geometry[4] = 1;
         }
     }
     note("\n");
     for (int index = 0; index < function->parameter_count; ++index)
         note_parameter(parameters[index], function->parameter_bytes[index]);
+    if (stand_in_run) return stand_in_run(function->image, function->symbol, geometry, parameters, function->parameter_bytes);
     return stand_in_launch_status;
 }
 

@@ -1,12 +1,16 @@
 """Compiling and running C against whichever libcuda.so.1 the process would load."""
 
 import ctypes
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from gemmgen.cli.main import main
 from gemmgen.language.reader import read_schedule
 from gemmgen.toolchain.artifact import write_artifact
 from gemmgen.toolchain.build import build
@@ -45,6 +49,18 @@ def libcuda() -> Path:
 
 def export(schedule, parent: Path) -> Path:
     return write_artifact(build(read_schedule(schedule)), parent)
+
+
+def export_library(name: str, parent: Path, *arguments) -> Path:
+    """The arguments are those of `gemmgen build`, but a dict stands for a schedule file."""
+    words = []
+    for number, argument in enumerate(arguments):
+        if isinstance(argument, dict):
+            (path := parent / f"schedule_{number}.yaml").write_text(json.dumps(argument))
+        words.append(str(path if isinstance(argument, dict) else argument))
+    result = CliRunner().invoke(main, ["build", *words, "--library", name, "-o", str(parent)])
+    assert result.exit_code == 0, result.output
+    return parent / name
 
 
 def launcher_of(folder: Path) -> Path:
@@ -87,3 +103,15 @@ def cmake_example(scratch: Path) -> list:
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     run("cmake", "--build", scratch, env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)})
     return [scratch / "update_example"]
+
+
+def llama_example(scratch: Path, *options: str) -> list:
+    run(
+        *("cmake", "-S", ROOT / "examples/llama", "-B", scratch, *options),
+        f"-DGEMMGEN={sys.executable};-m;gemmgen",
+        f"-DCMAKE_MODULE_PATH={Path(__file__).with_name('cmake')}",
+        *(f"-DDRIVER={libcuda()}", f"-DDRIVER_INCLUDE={cuda_include()}"),
+    )
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    run("cmake", "--build", scratch, env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)})
+    return [scratch / "llama_block"]
