@@ -101,7 +101,7 @@ def test_permissions_follow_the_umask(artifact, tmp_path):
         ("demo.json", b"\xff\x00\xfe", "not JSON"),
         ("demo.json", b"[" * 100_000, "not JSON"),
         ("demo.json", b"[]", "must be an object"),
-        ("demo.json", b'{"format": 3}', "format 3.*upgrade gemmgen"),
+        ("demo.json", b'{"format": 99}', "format 99.*upgrade gemmgen"),
     ],
     ids=lambda value: str(value)[:20],
 )
