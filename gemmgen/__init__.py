@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gemmgen.runtime.device_array import DeviceArray
     from gemmgen.runtime.kernel import Kernel
     from gemmgen.runtime.taken import take
+    from gemmgen.runtime.weights import PackedWeight, pack, quantize
 
 __version__ = "0.1.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "Error",
     "Kernel",
     "OutOfMemoryError",
+    "PackedWeight",
     "Schedule",
     "ScheduleError",
     "UnavailableError",
@@ -28,13 +30,16 @@ __all__ = [
     "grouped_matmul",
     "load",
     "matmul",
+    "pack",
     "prepare",
+    "quantize",
     "take",
 ]
 
 # Imported on first use, so that the command line does not pay for NumPy and the CUDA bindings.
 _HOMES = {
     **dict.fromkeys(("compile", "grouped_matmul", "load", "matmul", "prepare"), "api.functions"),
+    **dict.fromkeys(("PackedWeight", "pack", "quantize"), "runtime.weights"),
     "DeviceArray": "runtime.device_array",
     "Kernel": "runtime.kernel",
     "Schedule": "language.schedule",

@@ -11,9 +11,11 @@ from gemmgen.completion.choice import menu_for, token_axis
 from gemmgen.completion.complete import complete, pose, settle
 from gemmgen.completion.tunings import covering_tunings, with_saved_tuning
 from gemmgen.errors import ScheduleError, UsageError
+from gemmgen.language.messages import listed
 from gemmgen.language.reader import read_schedule
-from gemmgen.language.schedule import Layout, Schedule, Types
+from gemmgen.language.schedule import QUANTIZED_INPUTS, Layout, Schedule, Types
 from gemmgen.manifest.signature import A_SCALES, B_SCALES, INDEX, MATRICES, signature_of
+from gemmgen.quantized.packing import Quantization
 from gemmgen.runtime import driver
 from gemmgen.runtime.kernel import Kernel
 from gemmgen.runtime.problem import CallProblem
@@ -217,7 +219,8 @@ class Selector:
             default = replace(default, a="col", b="row")
         layout = Layout(*(problem.layout_of(name, getattr(default, name)) for name in MATRICES))
         gather = (problem.gather[0], arrays[INDEX].dtype) if problem.gather else (None, None)
-        return self._with_arrays(self._types(problem), layout, A_SCALES in arrays, grouped, *gather)
+        weight = problem.weight and problem.weight.quantization
+        return self._with_arrays(self._types(problem), layout, A_SCALES in arrays, grouped, *gather, weight)
 
     def partial_schedule(self, problem: CallProblem) -> Schedule:
         """Returns all that the call asks for, apart from its sizes."""
@@ -239,6 +242,18 @@ class Selector:
                 raise UsageError(f"{line.name} is a let, which is not stored; leave out let to store it")
         check_operand_names([each.name for each in self.signature.operands], problem.operand_names)
         found = {name: view.dtype for name, view in problem.arrays.items()}
+        if problem.weight:
+            found["b"], found[B_SCALES] = (
+                problem.weight.quantization.format,
+                problem.weight.quantization.scale_dtype,
+            )
+            if found["a"] not in QUANTIZED_INPUTS:
+                raise UsageError(
+                    f"a PackedWeight is multiplied with {listed(QUANTIZED_INPUTS)}, but a is {found['a']}"
+                )
+        elif Types(found["a"], found["b"]).is_quantized:
+            cure = "give both one type, or make b a weight with gemmgen.pack"
+            raise UsageError(f"a is {found['a']} and b is {found['b']}; {cure}")
         given = self._template.dtype
         stated = {"a": given.a, "b": given.b, "out": given.out, **dict(given.arrays)}
         stated |= {A_SCALES: given.scales[0], B_SCALES: given.scales[1]}
@@ -260,6 +275,7 @@ class Selector:
         grouped: bool | str,
         gather: str | None,
         index_dtype: str | None,
+        weight: Quantization | None,
     ) -> Schedule:
         """The call's arrays supply the fields that the template leaves out."""
         found = {
@@ -267,6 +283,8 @@ class Selector:
             "grouped": grouped,
             "gather": gather,
             "index_dtype": index_dtype,
+            "group_size": weight and weight.group_size,
+            "zero_points": weight and weight.zero_points,
         }
         supplied = {name: x for name, x in found.items() if x and getattr(self._template, name) is None}
         # Through the reader, so that its checks of how types combine apply here too.

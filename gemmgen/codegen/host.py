@@ -48,6 +48,7 @@ def render_header(manifest: Manifest) -> str:
         **{name: getattr(manifest, name) for name in ("name", "arch", "gated", "block_scaled", "grouped")},
         reduces=signature.reduces,
         cut=signature.cut,
+        quantization=signature.quantization,
         gathered=signature.gather and signature.arrays[signature.gather],
         arrays=signature.arrays.values(),
         operands=operands,

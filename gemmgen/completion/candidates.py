@@ -7,6 +7,7 @@ from gemmgen.completion.outlines import Outline
 from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.plan import derive
+from gemmgen.lowering.registers import RESERVED_BYTES
 from gemmgen.lowering.rules import Objection, check_design, check_fields, most_stages
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.targets import Target
@@ -15,6 +16,7 @@ MOST_STAGES = 16
 ENOUGH_STAGES = 4
 COPY_STAGES = 3
 RASTER = 16
+THIN_TILE = 64 * 128  # results
 
 
 def stage_limit(target: Target, is_copied: bool) -> int:
@@ -34,6 +36,12 @@ def _with_stages(design: Design) -> Design:
     """Gives the design the deepest ring that fits and still leaves the epilogue the buffers it needs."""
     is_copied = design.loader == "copy"
     deepest = max(1, min(stage_limit(design.target, is_copied), most_stages(design)))
+    if design.quantization and design.tile[0] * design.tile[1] <= THIN_TILE:
+        # Half an SM is then left for another block, or for the next kernel to prefetch its weights from.
+        half = design.target.sm_shared_bytes // 2 - RESERVED_BYTES
+        options = (replace(design, stages=stages) for stages in range(deepest, COPY_STAGES - 1, -1))
+        if thin := next((each for each in options if derive(each).memory.total <= half), None):
+            return thin
     for stages in range(deepest, ENOUGH_STAGES, -1):
         structure = derive(option := replace(design, stages=stages))
         memory, subtiles = structure.memory, structure.subtiles.count

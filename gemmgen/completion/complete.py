@@ -27,8 +27,11 @@ def settle(schedule: Schedule) -> Schedule:
     """Fills in the fields that do not depend on the sizes."""
     if objections := check_schedule(schedule):
         raise ScheduleError(schedule.origin.fault(*objection) for objection in objections)
+    if quantization := schedule.quantization:
+        schedule = replace(schedule, swap_ab=True, group_size=quantization.group_size)
     return replace(
         schedule,
+        zero_points=schedule.zero_points or None,
         arch=schedule.arch or DEFAULT_ARCH,
         dtype=complete_types(schedule),
         backend=schedule.backend or "cuda",

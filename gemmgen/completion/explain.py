@@ -109,8 +109,10 @@ def explain(completed: Schedule, plan: Plan, batch: int, gpu: Gpu | None) -> dic
     products = 1 if design.grouped else batch
     flops = 2 * products * m * n * k
     peak = workload.gpu.rate(arithmetic.unit)
-    elements = (products * m + (1 if design.cuts_k else float(np.ravel(modelled.batch)[0])) * n) * k
-    least_bytes = elements * DTYPES[design.dtype.a].size + written + results
+    of_a = DTYPES[design.dtype.a].size
+    of_b = design.quantization.bytes_per_weight if design.quantization else of_a
+    weights = 1 if design.cuts_k else float(np.ravel(modelled.batch)[0])
+    least_bytes = (products * m * of_a + weights * n * of_b) * k + written + results
     bound, sentence = _sentence(times, grid)
     return {
         "predicted_us": times["total"] / 1e3,

@@ -12,6 +12,7 @@ from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.memory import MAX_BOX
 from gemmgen.lowering.rules.backends import CUTE_VALUES
 from gemmgen.lowering.rules.fields import GROUPED_SCHEDULERS
+from gemmgen.lowering.rules.weights import DEPTHS
 from gemmgen.model.workload import arithmetic_of
 from gemmgen.targets import TARGETS
 
@@ -110,6 +111,20 @@ _WIDE = (
     ),
 )
 
+# A quantized weight takes the MMA's rows. The more columns share a decoded row, the less decoding costs.
+_FEW_SPLITS = (("persistent", 1), *(("split_k", slices) for slices in (2, 3, 4, 8)), ("stream_k", 1))
+_QUANTIZED = (
+    OutlineSet(_tiles(128, 64, 256, 192, 128), (("persistent", 1), ("split_k", 2), ("stream_k", 1)), (True,)),
+    OutlineSet(_tiles(128, 64, 256, 216) + _tiles(192, 64, 160), _BALANCED, (True,)),
+    OutlineSet(
+        tuple(tile for rows in (64, 128, 192, 256) for tile in _tiles(rows, 128, 32, 64, 96, 128))
+        + tuple(tile for rows in (64, 96, 128, 192, 224, 256) for tile in _tiles(rows, 256, 8, 16)),
+        _FEW_SPLITS,
+        (True,),
+        clusters=((1, 1),),
+    ),
+)
+
 
 def _synchronous(large: _Tiles, small: _Tiles, thin: _Tiles) -> tuple[OutlineSet, ...]:
     """Returns the sets for mma_sync or simt, whose tiles are loaded by TMA or by their own threads."""
@@ -126,7 +141,14 @@ _MMA_SYNC = _synchronous(
     _tiles(128, 64, 64) + _tiles(64, 64, 64) + _tiles(32, 64, 64),
     _tiles(128, 64, 16, 32) + _tiles(64, 128, 16, 32),
 )
-
+_QUANTIZED_MMA_SYNC = tuple(
+    each._replace(swaps=(True,))
+    for each in _synchronous(
+        _tiles(128, 64, 128, 64) + _tiles(256, 64, 64) + _tiles(256, 64, 128),
+        _tiles(128, 128, 32) + _tiles(64, 128, 64, 32),
+        _tiles(128, 128, 16) + _tiles(64, 256, 16) + _tiles(32, 256, 16),
+    )
+)
 
 # The widest block of gate and up takes 256 columns. With simt or fp64, only a short tile holds them.
 _WHOLE_BLOCKS = _synchronous((), _tiles(64, 64, 256) + _tiles(32, 64, 256) + _tiles(32, 32, 256), ())
@@ -153,11 +175,15 @@ def _simt(layout: Layout) -> tuple[OutlineSet, ...]:
 
 def _sets(schedule: Schedule) -> tuple[OutlineSet, ...]:
     family = FAMILIES[str(schedule.mma)]
+    if family.is_asynchronous and schedule.quantization:
+        return _QUANTIZED
     if family.is_asynchronous:
         usual = _PROMOTED if arithmetic_of(schedule).promotion else _WGMMA
         return usual + _WIDE if schedule.grouped or schedule.epilogue.is_gated else usual
     sets = _MMA_SYNC if family.uses_tensor_cores else _simt(schedule.layout)
-    if schedule.epilogue.is_gated and max(BLOCKS) in schedule.epilogue.blocks:
+    if schedule.quantization:
+        sets = _QUANTIZED_MMA_SYNC
+    elif schedule.epilogue.is_gated and max(BLOCKS) in schedule.epilogue.blocks:
         sets += _WHOLE_BLOCKS
     has_tma = "tma" in TARGETS[str(schedule.arch)].features
     return tuple(each for each in sets if has_tma or each.warp_specialization == "none")
@@ -183,12 +209,13 @@ def _wider(schedule: Schedule) -> Iterator[OutlineSet]:
 
 
 def _usual(schedule: Schedule, wide: bool) -> Iterator[Outline]:
-    size = DTYPES[schedule.dtype.a].size
+    size, quantization = DTYPES[schedule.dtype.a].size, schedule.quantization
+    deepest = max(DEPTHS[quantization.weight_format.bits]) if quantization else MAX_BOX
     for each in (*_sets(schedule), *(_wider(schedule) if wide else ())):
         # A given tile may work only one way round.
         swaps = _BOTH if schedule.tile or schedule.warps else each.swaps
         for tile, cluster, scheduler, swap_ab in product(each.tiles, each.clusters, each.schedulers, swaps):
-            tile = (*tile[:2], min(MAX_BOX, tile[2] * 2 // size))
+            tile = (*tile[:2], min(deepest, tile[2] * 2 // size))
             if swap_ab if schedule.swap_ab is None else schedule.swap_ab:
                 tile, cluster = (tile[1], tile[0], tile[2]), (cluster[1], cluster[0])
             yield Outline(tile, swap_ab, each.warp_specialization, cluster, *scheduler)
@@ -212,6 +239,8 @@ def outlines(schedule: Schedule, wide: bool = False) -> tuple[Outline, ...]:
     if schedule.gather and "cluster" not in given:  # a gathered tile cannot be multicast
         is_a = schedule.gather == "a"
         found = (x._replace(cluster=(x.cluster[0], 1) if is_a else (1, x.cluster[1])) for x in found)
+    if schedule.quantization and "cluster" not in given:  # nor can a quantized weight
+        found = (x._replace(cluster=(1, x.cluster[1])) for x in found)
     if schedule.cut == "m" and not wide and "cluster" not in given:
         # A cluster along M would double the padding of every group.
         found = (outline._replace(cluster=(1, outline.cluster[1])) for outline in found)

@@ -32,7 +32,9 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
     is_copied = kind == "none" and not family.is_asynchronous
     slices = outline.split_k if scheduler == "split_k" else 1
 
-    fitting = target.shared_bytes // ((m + n) * depth * arithmetic.size * arithmetic.planes)
+    size, quantization = arithmetic.size * arithmetic.planes, schedule.quantization
+    of_b = quantization.weight_format.bits / 8 if quantization else size
+    fitting = int(target.shared_bytes // ((m * size + n * of_b) * depth))
     stages = schedule.stages or max(1, min(fitting, stage_limit(target, is_copied)))
     threads = 32 * math.prod(schedule.warps) if schedule.warps else family.usual_threads(m * n)
     if schedule.thread_tile:

@@ -26,7 +26,7 @@ TUNED_FIELDS = tuple(name for name, field in FIELDS.items() if field.varies and 
 # What a kernel computes, accepts or occupies. Leaving one of these out is a choice too.
 _CONTRACT = (
     *("arch", "backend", "dtype", "layout", "epilogue", "precision"),
-    *("scaling", "grouped", "gather", "alignment", "max_sms"),
+    *("scaling", "grouped", "gather", "group_size", "zero_points", "alignment", "max_sms"),
 )
 _MOST_BYTES = 64 << 20
 
@@ -67,6 +67,8 @@ class Tuning:
             "scaling": "block-scaled",
             "grouped": "grouped along K" if text("grouped") == "k" else "grouped",
             "gather": f"{text('gather')} gathered",
+            "group_size": f"groups of {text('group_size')}",
+            "zero_points": "zero points",
         }
         kinds = [word for name, word in words.items() if name in self.schedule]
         fixed = [f"fixed {' '.join(self.fixed)}"] if self.fixed else []

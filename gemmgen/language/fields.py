@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gemmgen.dtypes import INDEX_SIZES
+from gemmgen.dtypes import DTYPES, INDEX_SIZES
 from gemmgen.errors import UsageError
 from gemmgen.language.epilogue import parse_epilogue
 from gemmgen.language.messages import show
 from gemmgen.language.names import parse_name
 from gemmgen.language.schedule import SCALE_KEYS
 from gemmgen.language.values import MAX_SIZE, TRUTHS, Choice, Count, Size, fold, parse_dtype, parse_flag
+from gemmgen.quantized.formats import FORMATS
+from gemmgen.quantized.packing import WHOLE_ROWS
 from gemmgen.targets import TARGETS
 
 
@@ -36,6 +38,8 @@ class Field:
 def _expand_dtype(value: object) -> dict[str, object]:
     if isinstance(value, list | tuple):
         raise UsageError("needs a type, or a mapping such as {a: bf16, b: bf16, out: fp32}; got a list")
+    if (format := WEIGHT_FORMATS.find(value)) and format not in DTYPES:
+        raise UsageError(f"{format} is for a weight alone; give A's type too, as in {{a: bf16, b: {format}}}")
     if fold(value) != "tf32":
         value = parse_dtype(value)
     return {"a": value, "b": value}
@@ -74,6 +78,15 @@ GROUPINGS = Choice(("true", "false", "k"), {word: str(truth).lower() for word, t
 
 def parse_grouping(value: object) -> bool | str:
     return TRUTHS.get(word := GROUPINGS(value), word)
+
+
+_SIZES = sorted({size for format in FORMATS.values() for size in format.group_sizes})
+GROUP_SIZES = Choice((*map(str, _SIZES), WHOLE_ROWS))
+WEIGHT_FORMATS = Choice(tuple(FORMATS))
+
+
+def parse_group_size(value: object) -> int | str:
+    return int(word) if (word := GROUP_SIZES(value)).isdigit() else word
 
 
 # In the order in which they are written. The limits only keep absurd numbers from later stages.
@@ -186,6 +199,8 @@ FIELDS = {
         ),
         Field("gather", Choice(("none", "a", "b")), "The matrix whose lines are read through an index."),
         Field("index_dtype", Choice(tuple(INDEX_SIZES)), "The type of a gather's index."),
+        Field("group_size", parse_group_size, "How many quantized weights along K share a scale; k is all."),
+        Field("zero_points", parse_flag, "Whether each group of a quantized weight has its own zero point."),
         Field(
             "variants",
             None,

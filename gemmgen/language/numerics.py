@@ -7,8 +7,9 @@ from gemmgen.dtypes import DTYPES, FP8, SCALE_TYPES
 from gemmgen.language.integers import integer_bounds, is_int32
 from gemmgen.language.messages import listed
 from gemmgen.language.operations import OPERATIONS
-from gemmgen.language.schedule import SCALE_KEYS, Schedule, Types
+from gemmgen.language.schedule import QUANTIZED_INPUTS, SCALE_KEYS, Schedule, Types
 from gemmgen.language.tree import ELEMENTS, Apply, Constant, Epilogue, Node, Reduce
+from gemmgen.quantized.formats import FORMATS
 
 # What each type that A and B cannot have is for.
 _PURPOSES = {"int32": "sums and outputs", "e8m0": "block scales"}
@@ -37,6 +38,8 @@ def complete_types(schedule: Schedule) -> Types:
         known |= _result_types(replace(types, arrays=operands), epilogue) | given
     arrays = sorted((name, known[name]) for name in epilogue.arrays)
     of_a, of_b = (None if dtype == "fp32" else dtype for dtype in types.scales)
+    if quantization := schedule.quantization:
+        of_b = quantization.scale_dtype
     acc = types.acc or _accumulators(types.a)[0]
     return replace(types, acc=acc, out=out, arrays=tuple(arrays), scales=(of_a, of_b))
 
@@ -69,7 +72,11 @@ def type_objections(schedule: Schedule) -> Iterator[tuple[str, str]]:
     if unfit := next((dtype for dtype in (types.a, types.b) if dtype in _PURPOSES), None):
         yield "dtype", f"{unfit} is only for {_PURPOSES[unfit]}; A and B may be {listed(_INPUTS)}"
         return
-    if types.a != types.b and not (types.a in FP8 and types.b in FP8):
+    if types.is_quantized:
+        if objection := _weight_objection(types):
+            yield "dtype", objection
+            return
+    elif types.a != types.b and not (types.a in FP8 and types.b in FP8):
         need = "A and B must have one type, or both be FP8"
         yield "dtype", f"{types.a} with {types.b} is not supported: {need}; {types.a} for both would work"
         return
@@ -79,7 +86,7 @@ def type_objections(schedule: Schedule) -> Iterator[tuple[str, str]]:
     for name, dtype in (("out", types.out), *types.arrays):
         if dtype not in (None, *stored) and not (dtype == "int32" and _holds_positions(schedule, name)):
             yield "dtype", f"{name}: {dtype} is not supported with {types.a} inputs; use {listed(stored)}"
-    for key, dtype in zip(SCALE_KEYS, types.scales, strict=True):
+    for key, dtype in zip(SCALE_KEYS[: 2 - types.is_quantized], types.scales, strict=False):
         if dtype not in (None, *SCALE_TYPES):
             yield "dtype", f"{key}: {dtype} is not supported; use {listed(SCALE_TYPES)}"
         elif dtype not in (None, "fp32") and schedule.scaling != "block":
@@ -89,6 +96,16 @@ def type_objections(schedule: Schedule) -> Iterator[tuple[str, str]]:
         cause = f"{schedule.precision} is for {listed(inputs, 'and')} inputs, not {types.a}"
         yield "precision", f"{cause}; use {listed(usable)}"
     yield from _epilogue_objections(schedule)
+
+
+def _weight_objection(types: Types) -> str | None:
+    if types.a not in QUANTIZED_INPUTS:
+        return f"{types.b} weights are multiplied with {listed(QUANTIZED_INPUTS)}, not with {types.a}"
+    if types.acc not in (None, "fp32"):
+        return f"acc: {types.acc} is not supported with {types.b} weights; use fp32"
+    if types.scales[1] not in (None, *(allowed := FORMATS[types.b].stored_scale_types)):
+        return f"{SCALE_KEYS[1]}: {types.scales[1]} is not supported with {types.b}; use {listed(allowed)}"
+    return None
 
 
 def _holds_positions(schedule: Schedule, name: str) -> bool:

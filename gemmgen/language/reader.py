@@ -17,7 +17,7 @@ from gemmgen.errors import Fault, ScheduleError, UsageError
 from gemmgen.language import document
 from gemmgen.language.conditions import parse_condition
 from gemmgen.language.epilogue import LineError
-from gemmgen.language.fields import FIELDS, SPELLINGS, Parts, find_field
+from gemmgen.language.fields import FIELDS, SPELLINGS, WEIGHT_FORMATS, Parts, find_field
 from gemmgen.language.messages import label, listed, show, suggestion
 from gemmgen.language.names import name_from
 from gemmgen.language.schedule import FORMAT, SCALE_KEYS, Expr, Layout, Origin, Schedule, Types, Variant
@@ -244,6 +244,8 @@ class _Reader:
                     raise UsageError(_no_such_array(key, epilogue, (*form.keys, *arrays)))
                 if key in ("a", "b") and fold(part.value) == "tf32":
                     types[key], result["precision"] = "fp32", "tf32"
+                elif key == "b" and (format := WEIGHT_FORMATS.find(part.value)):
+                    types[key] = format
                 else:
                     types[key] = form.form(part.value)
         if result and precision not in (None, "tf32"):

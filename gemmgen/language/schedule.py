@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
+from gemmgen.dtypes import DTYPES
 from gemmgen.errors import Fault
 from gemmgen.language.tree import Epilogue
+from gemmgen.quantized.formats import FORMATS
+from gemmgen.quantized.packing import Quantization
 
 FORMAT = 1
 SCALE_KEYS = ("a.scales", "b.scales")  # in dtype. They are not identifiers, so they name no operand
+QUANTIZED_INPUTS = ("bf16", "fp16")  # the types of A that a quantized weight is decoded to
 DEFAULT_SHAPE = (4096, 4096, 4096)
 CUT_AXES: dict[bool | str | None, str | None] = {None: None, False: None, True: "m", "k": "k"}  # by `grouped`
 
@@ -31,6 +35,20 @@ class Types:
     out: str | None = None
     arrays: tuple[tuple[str, str], ...] = ()  # (epilogue array, type), sorted by name
     scales: tuple[str | None, str | None] = (None, None)  # of A's and B's block scales; None is fp32
+
+    @property
+    def is_quantized(self) -> bool:
+        """Says whether `b` is the format of a quantized weight. Beside a 16-bit A, int8 and e4m3 are too."""
+        return self.b in FORMATS and (self.a in QUANTIZED_INPUTS or self.b not in DTYPES)
+
+    def quantization(self, group_size: int | str | None, zero_points: bool | None) -> Quantization | None:
+        """Describes a quantized B, with defaults for what is left out. Scales have A's type if they may."""
+        if not self.is_quantized:
+            return None
+        format = FORMATS[self.b]
+        usual = self.a if self.a in format.scale_types else format.scale_types[-1]
+        size = group_size or format.default_group_size
+        return Quantization(self.b, size, self.scales[1] or usual, bool(zero_points))
 
 
 @dataclass(frozen=True)
@@ -99,6 +117,8 @@ class Schedule:
     grouped: bool | str | None = None  # a key of CUT_AXES
     gather: str | None = None  # "a", "b" or "none"
     index_dtype: str | None = None  # of a gather
+    group_size: int | str | None = None  # of a quantized weight
+    zero_points: bool | None = None
     variants: tuple[Variant, ...] = ()
     origin: Origin = field(default_factory=Origin, compare=False, repr=False)
 
@@ -106,6 +126,10 @@ class Schedule:
     def cut(self) -> str | None:
         """Names the size that the offsets of groups cut, if there are any."""
         return CUT_AXES[self.grouped]
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.dtype.quantization(self.group_size, self.zero_points)
 
     @property
     def gathered(self) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gemmgen.language import conditions, expression, names
-from gemmgen.language.fields import FIELDS, GROUPINGS, ORDER, Field, Parts
+from gemmgen.language.fields import FIELDS, GROUP_SIZES, GROUPINGS, ORDER, WEIGHT_FORMATS, Field, Parts
 from gemmgen.language.reader import MAX_VARIANTS
 from gemmgen.language.schedule import FORMAT
 from gemmgen.language.shorthands import SHORTHANDS
@@ -69,6 +69,7 @@ def _forms(field: Field) -> list[Schema]:
         case "dtype", Parts(keys):
             other = {"anyOf": [_reference("type"), _NULL]}
             types = {key: _reference("input_type") if key in ("a", "b") else other for key in keys}
+            types["b"] = {"anyOf": [types["b"], _choice(WEIGHT_FORMATS)]}
             return [_reference("input_type"), {**_mapping(types, ["a", "b"]), "additionalProperties": other}]
         case "layout", Parts(keys):
             order = {"anyOf": [_reference("order"), _NULL]}
@@ -91,6 +92,8 @@ def _forms(field: Field) -> list[Schema]:
             return _count(FORMAT)
         case "grouped", _:
             return list(_choice(GROUPINGS)["anyOf"])
+        case "group_size", _:
+            return list(_choice(GROUP_SIZES)["anyOf"])
         case _, Choice() as choice:
             return list(_choice(choice)["anyOf"])
         case _, Count(limit):

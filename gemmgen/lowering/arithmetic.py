@@ -26,7 +26,7 @@ SPLIT_TERMS = 1 + max(map(max, SPLIT_PRODUCTS))
 
 @dataclass(frozen=True)
 class Arithmetic:
-    left: str  # the operands' types in shared memory
+    left: str  # the operands' types as the MMA reads them
     right: str
     unit: str  # the key of `Target.flops`
     sum: str
@@ -72,7 +72,8 @@ def choose_arithmetic(
     family: Family, types: Types, precision: str, epilogue: Epilogue, swap: bool
 ) -> Arithmetic:
     turn, split = -1 if swap else 1, precision == "split"
-    left, right = ("bf16", "bf16") if split else (types.a, types.b)[::turn]
+    b = types.a if types.is_quantized else types.b  # a weight is decoded to A's type
+    left, right = ("bf16", "bf16") if split else (types.a, b)[::turn]
     depth, unit = family.instruction(left)
     promotes_fp8 = left in FP8 and precision == "full" and family.uses_tensor_cores
     assert types.acc

@@ -150,14 +150,19 @@ def _matrix(design: Design, spec: ArgumentSpec, key: str, used: Expr) -> KernelM
 
 
 def factor_arrays(design: Design) -> list[KernelMatrix]:
-    """Lists A and B. A gated B is two arrays, each aligned or repacked by itself: gate, and then up."""
+    """Lists A and B. A gated B is two arrays, each aligned or repacked by itself: gate, and then up.
+
+    A packed weight is no matrix of elements, and is left out.
+    """
     arrays, factors = [], design.signature.with_role("factor")
     for spec, cause, k_major in zip(
         factors, design.repack_causes, design.oriented(design.k_major), strict=True
     ):
+        if spec.name == "b" and design.quantization:
+            continue
         array = replace(_matrix(design, spec, spec.name, (">", "k", 0)), is_split=cause == "split")
         arrays.append(array.flipped() if cause and (array.length == "k") != k_major else array)
-    if design.signature.gated:
+    if design.signature.gated and not design.quantization:
         b, stride = arrays[1], "b.ld" if design.layout.b == "col" else "b.step"
         offset = product(out_width(design), stride, DTYPES[b.dtype].size)
         arrays.append(replace(b, key="up", label="the second half of b", offset=offset))

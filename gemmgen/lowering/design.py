@@ -10,6 +10,7 @@ from gemmgen.language.schedule import CUT_AXES, Layout, Schedule, Types
 from gemmgen.language.tree import Epilogue
 from gemmgen.lowering.arithmetic import Arithmetic, choose_arithmetic
 from gemmgen.manifest.signature import Signature, signature_of
+from gemmgen.quantized.packing import Quantization
 from gemmgen.targets import TARGETS, Target
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class Design:
     grouped: bool | str | None = None  # or True, or "k"
     gather: str | None = None  # or "a", or "b"
     index_dtype: str | None = None  # with a gather
+    group_size: int | str | None = None  # with a quantized weight
+    zero_points: bool | None = None
 
     @classmethod
     def of(cls, schedule: Schedule) -> "Design":
@@ -63,7 +66,11 @@ class Design:
     @cached_property
     def signature(self) -> Signature:
         flags = bool(self.scaling), self.grouped or False, self.gather, self.index_dtype or "int32"
-        return signature_of(self.epilogue, self.dtype, self.layout, *flags)
+        return signature_of(self.epilogue, self.dtype, self.layout, *flags, self.quantization)
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        return self.dtype.quantization(self.group_size, self.zero_points)
 
     @property
     def cuts_rows(self) -> bool:

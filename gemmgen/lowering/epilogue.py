@@ -86,6 +86,7 @@ def plan_epilogue(design: Design) -> EpiloguePlan:
     reductions = list_reductions(design.dtype, design.epilogue)
     widened = {dtype for name, dtype in types.items() if name not in written}
     widened |= {spec.dtype for spec in design.signature.with_role("scales")}
+    widened |= {design.quantization.scale_dtype} if design.quantization else set()
     if not design.family.uses_tensor_cores or arithmetic.planes > 1 or arithmetic.is_packed:
         widened |= {arithmetic.left, arithmetic.right}
     stored = {dtype: _software_rounding(design, dtype) for dtype in written.values()}

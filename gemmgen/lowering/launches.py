@@ -11,8 +11,19 @@ from gemmgen.lowering.grid import grid_requirements, grid_values, partials_bytes
 from gemmgen.lowering.plan import Plan
 from gemmgen.lowering.repacking import repack_launch
 from gemmgen.lowering.sorting import sorting_launch, sorting_values
+from gemmgen.lowering.tiling import CHUNK
+from gemmgen.manifest import packed
 from gemmgen.manifest.expressions import divisible, product
-from gemmgen.manifest.format import COUNTER_BYTES, Launch, Manifest, Module, Requirement, Value, VariantEntry
+from gemmgen.manifest.format import (
+    COUNTER_BYTES,
+    MAX_SIZE,
+    Launch,
+    Manifest,
+    Module,
+    Requirement,
+    Value,
+    VariantEntry,
+)
 from gemmgen.manifest.signature import MATRICES, STORED_FIELDS
 
 
@@ -47,6 +58,22 @@ def _whole_elements(design: Design) -> list[Requirement]:
     ]
 
 
+def _whole_weight(design: Design) -> list[Requirement]:
+    """A packed weight is never copied, so it must lie as it was packed."""
+    if not design.quantization:
+        return []
+    ld = packed.line_bytes(design.quantization)
+    is_dense = ("and", ("==", "b.step", 1), ("or", ("==", packed.STRIPS, 1), ("==", "b.ld", ld)))
+    is_aligned = fold(
+        "and", divisible("b", CHUNK), divisible("b.batch_stride", CHUNK), (">=", "b.batch_stride", 0)
+    )
+    message = "b is a packed weight, so it must be dense, at an address that is a multiple of 16 bytes"
+    return [
+        Requirement(("or", ("==", ld, 0), ("and", is_dense, is_aligned)), message),
+        Requirement(("<=", ld, MAX_SIZE), f"a strip of the packed weight exceeds {MAX_SIZE:,} bytes"),
+    ]
+
+
 def _variant(plan: Plan, module: int, when: Expr) -> VariantEntry:
     design, tiling = plan.design, plan.structure.tiling
     inputs, outputs = input_arrays(design), output_arrays(design)
@@ -57,7 +84,7 @@ def _variant(plan: Plan, module: int, when: Expr) -> VariantEntry:
         for x in grid_values(plan)
     ]
     values += [value for array in (*inputs, *outputs) for value in array.values()]
-    requires = [*grid_requirements(plan), *_whole_elements(design)]
+    requires = [*grid_requirements(plan), *_whole_elements(design), *_whole_weight(design)]
     requires += map(_distinct_elements, outputs)
     requires += [array.near_lines() for array in inputs if array.variable == design.gather]
     launches = []

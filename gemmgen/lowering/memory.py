@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.reductions import block_tables
 from gemmgen.lowering.tiling import WIDEST_LINE, Subtiles, Tiling, ceil_div, gated_runs
+from gemmgen.lowering.weights import WeightTile, weight_tile
 
 SWIZZLE_LINES = 8  # a swizzle repeats after this many lines
 ALIGNMENT = SWIZZLE_LINES * WIDEST_LINE
@@ -32,8 +33,6 @@ class OperandTile:
     has_edge: bool  # a second tensor map, with a box of the lines that the last tile has left
     is_gathered: bool  # threads copy its lines through an index, and TMA has no part in it
 
-    prefetch_depth = PREFETCH_DEPTH
-
     @property
     def atom_bytes(self) -> int:
         return self.lines * self.line_bytes
@@ -57,7 +56,7 @@ class OperandTile:
 
 @dataclass(frozen=True)
 class Memory:
-    left: OperandTile
+    left: OperandTile | WeightTile
     right: OperandTile
     out_buffers: int  # of each warp
     in_buffers: int  # of each warp, for each per-element operand
@@ -65,6 +64,8 @@ class Memory:
     offsets: dict[str, int]  # of the rest, by the name of the constant in the source
     barriers: int
     total: int
+
+    prefetch_depth = PREFETCH_DEPTH
 
     @property
     def stage_bytes(self) -> int:
@@ -108,7 +109,11 @@ def _aligned(size: int) -> int:
 
 
 def _arrange(
-    design: Design, tiling: Tiling, subtiles: Subtiles, tiles: list[OperandTile], buffers: tuple[int, int]
+    design: Design,
+    tiling: Tiling,
+    subtiles: Subtiles,
+    tiles: tuple[OperandTile | WeightTile, OperandTile],
+    buffers: tuple[int, int],
 ) -> Memory:
     (left, right), (out_buffers, in_buffers) = tiles, buffers
     warps = tiling.consumer_warps
@@ -138,7 +143,9 @@ def _arrange(
 
     # A wgmma always reads 64 rows, so a shorter tile's last stage is read past its end.
     excess_rows = tiling.warps_down * tiling.fragments * tiling.microtile.rows - tiling.rows
-    overread = excess_rows * (left.line_bytes if left.k_major else left.bytes // tiling.rows)
+    overread = 0
+    if isinstance(left, OperandTile):
+        overread = excess_rows * (left.line_bytes if left.k_major else left.bytes // tiling.rows)
     total = max(end, design.stages * left.bytes + overread)
     barriers = sum(size for name, size in regions.items() if name.endswith("BARRIERS")) // BARRIER_BYTES
     return Memory(left, right, out_buffers, in_buffers, rings, offsets, barriers, total)
@@ -155,7 +162,8 @@ def lay_out(design: Design, tiling: Tiling, subtiles: Subtiles) -> Memory:
         # An expert's gradients leave several at a time, and with one buffer each would wait for the last.
         wishes = [(2, count) for count in range(min(1, most_in), most_in + 1)]
     wishes += [(count, most_in) for count in range(2, most_out + 1)]
-    tiles = [_operand_tile(design, tiling, side) for side in (0, 1)]
+    left = weight_tile(design, tiling) if design.quantization else _operand_tile(design, tiling, 0)
+    tiles = left, _operand_tile(design, tiling, 1)
     memory = _arrange(design, tiling, subtiles, tiles, (1, min(1, most_in)))
     for buffers in wishes:
         larger = _arrange(design, tiling, subtiles, tiles, buffers)

@@ -6,12 +6,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from gemmgen.dtypes import DTYPES
 from gemmgen.language.schedule import Expr
 from gemmgen.lowering.arrays import KernelMatrix, factor_arrays, operand_arrays, out_width, output_arrays
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.epilogue import EpilogueOutput
 from gemmgen.lowering.memory import OperandTile
 from gemmgen.lowering.reductions import Reduction
+from gemmgen.lowering.weights import MAP_TYPE, WeightTile
+from gemmgen.manifest import packed
 from gemmgen.manifest.expressions import divisible, product
 from gemmgen.manifest.format import SCALAR_TYPES, SCALE_BLOCK, Parameter, TensorMap
 from gemmgen.manifest.signature import INDEX, SOURCE_LINES
@@ -63,6 +66,7 @@ def _operand_maps(plan: Plan, name: str, array: KernelMatrix, axis: int) -> list
     """The axis is 0 for the MMA's left operand, and 1 for its right."""
     tiling, memory = plan.structure.tiling, plan.structure.memory
     tile = (memory.left, memory.right)[axis]
+    assert isinstance(tile, OperandTile)
     if tile.is_gathered:
         return []
     whole = _operand_map(plan.design, array, tile)
@@ -101,6 +105,42 @@ def _source(design: Design, side: str, array: KernelMatrix) -> list[KernelParame
         i32(f"{side}_length", array.stored_length),
         i32(f"{side}_lines", array.lines),
     ]
+
+
+_WEIGHT_BATCHED: Expr = ("and", (">", "batch", 1), ("!=", "b.batch_stride", 0))
+
+
+def _weight_maps(tile: WeightTile) -> list[KernelParameter]:
+    """One map covers the codes of each strip's line, and the other its records."""
+    codes, size = packed.code_bytes(tile.quantization), DTYPES[MAP_TYPE].size
+    parts: dict[str, tuple[Expr, Expr, int]] = {
+        "codes": ("b", codes, tile.code_line),
+        "records": (("+", "b", codes), packed.record_bytes(tile.quantization), tile.record_line),
+    }
+    ld = packed.line_bytes(tile.quantization)
+    strides = ld, ("if", _WEIGHT_BATCHED, "b.batch_stride", ("*", ld, packed.STRIPS))
+    result = []
+    for name, (address, length, line) in parts.items():
+        sizes = ("/", length, size), packed.STRIPS, ("if", _WEIGHT_BATCHED, "batch", 1)
+        box = line // size, tile.box_strips, 1
+        recipe = TensorMap((">", "k", 0), MAP_TYPE, address, sizes, strides, box, 0, L2_PROMOTION)
+        result.append(_map(f"{name}_map", recipe))
+    return result
+
+
+def _weight(design: Design, tile: WeightTile) -> list[KernelParameter]:
+    """Lists what the kernel needs of a packed weight, besides any tensor maps."""
+    quantization, by_tma = tile.quantization, design.loader == "tma"
+    result = [i32("left_batched", _WEIGHT_BATCHED, "0 if the whole batch shares the weight")] * by_tma
+    if not by_tma or quantization.global_scale_bytes:
+        result += [
+            _pointer("weight", "b", "u8"),
+            _i64("weight_ld", packed.line_bytes(quantization), "these four count bytes"),
+            _i64("weight_batch_stride", "b.batch_stride"),
+            i32("code_bytes", packed.code_bytes(quantization)),
+            i32("record_bytes", packed.record_bytes(quantization)),
+        ]
+    return result
 
 
 def operands(design: Design, names: Collection[str]) -> list[KernelParameter]:
@@ -176,14 +216,19 @@ def _scales(design: Design) -> list[KernelParameter]:
 
 def kernel_parameters(plan: Plan) -> list[KernelParameter]:
     design, structure = plan.design, plan.structure
-    (a, b, *up), matrices = factor_arrays(design), operand_arrays(design)
+    matrices = operand_arrays(design)
     outputs = list(zip(output_arrays(design), plan.epilogue.outputs, strict=True))
     rows, columns = design.oriented(("m", out_width(design)))
-    left, right = design.oriented((a, b))
-    sides = [("left", left, 0), ("right", right, 1), *(("up", x, design.oriented((0, 1))[1]) for x in up)]
+    axes = dict(zip("ab", design.oriented((0, 1)), strict=True))
+    sides = [
+        (x.key if x.key == "up" else ("left", "right")[axes[x.variable]], x, axes[x.variable])
+        for x in factor_arrays(design)
+    ]
+    sides.sort(key=lambda side: side[0])
 
     result = []
     if design.loader == "tma":
+        result += _weight_maps(plan.weight) if plan.weight else []
         result += [each for side in sides for each in _operand_maps(plan, *side)]
     if design.stores_by_tma:
         box, elements = structure.subtiles.box, L2_BYTES // max(1, sum(array.size for array, _ in outputs))
@@ -204,6 +249,8 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
         i32("panels"),
         *(each for name, array, _ in sides for each in _source(design, name, array)),
     ]
+    if plan.weight:
+        result += _weight(design, plan.weight)
     if design.scaling:
         result += _scales(design)
     if design.grouped:

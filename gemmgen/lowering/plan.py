@@ -13,6 +13,7 @@ from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
 from gemmgen.lowering.scaling import ThreadScales, block_scales
 from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
+from gemmgen.lowering.weights import WeightTile
 from gemmgen.manifest.format import COUNTER_BYTES
 
 
@@ -65,6 +66,12 @@ class Plan:
     @cached_property
     def scales(self) -> ThreadScales | None:
         return block_scales(self.design, self.structure.tiling)
+
+    @property
+    def weight(self) -> WeightTile | None:
+        """This is the left operand's tile, if that is a quantized weight."""
+        left = self.structure.memory.left
+        return left if isinstance(left, WeightTile) else None
 
     @cached_property
     def epilogue(self) -> EpiloguePlan:

@@ -82,6 +82,19 @@ def resident_blocks(design: Design, threads: int, shared_bytes: int, registers: 
     return max(1, min(by_registers, by_memory, target.max_threads // threads))
 
 
+def _decoding_blocks(design: Design, tiling: Tiling, memory: Memory, usual: int) -> tuple[int, int] | None:
+    """Returns how many blocks can share an SM, if several can, and the registers of each of their threads.
+
+    A decoder needs several warps on each of an SM's schedulers. A producer without `setmaxnreg` is one warp.
+    """
+    fitting = design.target.sm_shared_bytes // (memory.total + RESERVED_BYTES)
+    for blocks in range(min(MOST_BLOCKS, fitting), 1, -1):
+        groups = ceil_div(blocks * (tiling.consumer_warps + 1), GROUP_WARPS)
+        if (share := _share(design.target.registers // (GROUP_WARPS * WARP), groups)) >= usual:
+            return blocks, share
+    return None
+
+
 def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -> Registers:
     specialized = design.has_producer
     consumers = ceil_div(tiling.consumer_warps, GROUP_WARPS)
@@ -117,8 +130,10 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
             MOST_BLOCKS, resident_blocks(design, tiling.consumer_warps * WARP, memory.total, usual + GRANULE)
         )
     at_launch = _share(design.target.registers // (GROUP_WARPS * WARP), groups * blocks)
+    if design.quantization and specialized and not design.gather:
+        blocks, at_launch = _decoding_blocks(design, tiling, memory, usual) or (blocks, at_launch)
     consumer, producer = at_launch, None
-    if specialized and consumers > 1 and wanted + GRANULE > at_launch:
+    if specialized and consumers > 1 and blocks == 1 and wanted + GRANULE > at_launch:
         for producer in GATHERING_BUDGETS if design.gather else PRODUCER_BUDGETS:
             consumer = _share(at_launch * groups - producer, consumers)
             if consumer >= usual:

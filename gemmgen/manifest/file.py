@@ -32,6 +32,8 @@ from gemmgen.manifest.format import (
 )
 from gemmgen.manifest.record import FILE_NAME, BuildRecord
 from gemmgen.manifest.signature import MATRICES, Signature, stored_signature
+from gemmgen.quantized.formats import FORMATS
+from gemmgen.quantized.packing import LAYOUT_VERSION, WHOLE_ROWS, Quantization
 from gemmgen.targets import TARGETS
 
 _T = TypeVar("_T")
@@ -53,6 +55,11 @@ def to_json(manifest: Manifest, record: BuildRecord | None = None) -> str:
 def _document(manifest: Manifest) -> dict[str, Any]:
     """A manifest has the oldest format that can describe it, so that older launchers still read it."""
     document = {"format": FORMAT, "generator": "gemmgen", **dataclasses.asdict(manifest)}
+    if manifest.quantization:
+        document["quantization"]["layout_version"] = LAYOUT_VERSION
+        return document
+    del document["quantization"]
+    document["format"] = 3
     if manifest.gather or manifest.grouped == "k":
         return document
     del document["gather"], document["index_dtype"]
@@ -193,6 +200,7 @@ def _manifest(root: _Node) -> Manifest:
     stored |= {"operands": operands, "outputs": tuple(order), "scale_dtypes": FP32_SCALES, **flags}
     if root["format"].value >= 2:
         stored["scale_dtypes"] = tuple(item.choice(SCALE_TYPES) for item in root["scale_dtypes"].items(2, 2))
+    stored["quantization"] = _quantization(root["quantization"]) if root["format"].value >= 4 else None
     signature = Signature(**stored)
     parts = "", ".ld", ".step", ".batch_stride"
     variables = {array.variable + part for array in signature.arrays.values() for part in parts}
@@ -219,6 +227,16 @@ def _groups_and_gather(root: _Node) -> dict[str, Any]:
         "gather": gather.expect(gather.value in (None, "a", "b"), '"a", "b" or null'),
         "index_dtype": root["index_dtype"].choice(INDEX_SIZES),
     }
+
+
+def _quantization(node: _Node) -> Quantization:
+    node["layout_version"].choice([LAYOUT_VERSION])
+    format = FORMATS[node["format"].choice(FORMATS)]
+    sizes: list[int | str] = [*format.group_sizes, *[WHOLE_ROWS] * format.whole_rows]
+    scale_dtype = node["scale_dtype"].choice(format.stored_scale_types)
+    return Quantization(
+        format.name, node["group_size"].choice(sizes), scale_dtype, node["zero_points"].boolean()
+    )
 
 
 def _matrix(node: _Node) -> Matrix:

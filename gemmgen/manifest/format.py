@@ -12,6 +12,7 @@ Expressions (see `expressions`) may use these variables:
   manifest has them;
 - with a gather, the same for the vector `index`, and the size `source_lines`. The gathered matrix has that
   many lines in memory, and `m`, `n` and `k` are the sizes of the product;
+- with a quantized weight, `b` is the packed bytes: a column for each strip of 16 of the weight's rows;
 - the variant's own `values`, each after its definition.
 
 An address is only ever taken `% 16`, compared with 0, chosen by `if`, or added to an offset. So a launcher
@@ -27,8 +28,9 @@ from typing import Any, Literal
 
 from gemmgen.language import tree
 from gemmgen.language.schedule import Expr
+from gemmgen.quantized.packing import Quantization
 
-FORMAT = 3  # the newest
+FORMAT = 4  # the newest
 OLDEST_CUDA = 12  # of a driver or a compiler
 
 # A workspace opens with this many bytes of counters: cleared once, and left clear by every launch.
@@ -170,3 +172,4 @@ class Manifest:
     scale_dtypes: tuple[str, ...] = FP32_SCALES  # of a_scales and b_scales. Others need format 2
     gather: str | None = None  # "a" or "b". This, and groups along K, need format 3
     index_dtype: str = "int32"
+    quantization: Quantization | None = None  # of b, which is then packed. This needs format 4

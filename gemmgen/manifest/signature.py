@@ -23,6 +23,8 @@ from gemmgen.manifest.format import (
     OperandEntry,
     Requirement,
 )
+from gemmgen.manifest.packed import STRIPS, line_bytes
+from gemmgen.quantized.packing import STORAGE, STRIP_ROWS, Quantization
 
 # Only an "operand" may share its elements with an output, and then it must be exactly that output.
 Role = Literal["factor", "scales", "offsets", "index", "scalar", "operand", "output"]
@@ -148,6 +150,7 @@ class Signature:
     scale_dtypes: tuple[str, ...]
     gather: str | None
     index_dtype: str
+    quantization: Quantization | None
 
     @property
     def cut(self) -> str | None:
@@ -175,12 +178,14 @@ class Signature:
 
     @property
     def n_multiple(self) -> int:
-        return self.halves * (SCALE_BLOCK if self.gated and self.block_scaled else 1)
+        unit = SCALE_BLOCK if self.block_scaled else STRIP_ROWS if self.quantization else 1
+        return self.halves * (unit if self.gated else 1)
 
     @property
     def requirements(self) -> list[Requirement]:
-        blocks = f"up must start on a block of scales, so N must be a multiple of {self.n_multiple}"
-        rule = Requirement(divisible("n", self.n_multiple), blocks if self.block_scaled else EVEN_N)
+        unit = "a block of scales" if self.block_scaled else "a strip of the packed weight"
+        blocks = f"up must start on {unit}, so N must be a multiple of {self.n_multiple}"
+        rule = Requirement(divisible("n", self.n_multiple), blocks if self.n_multiple > 2 else EVEN_N)
         return [rule] if self.gated else []
 
     @cached_property
@@ -196,9 +201,10 @@ class Signature:
         """The rows come in the order of the C struct."""
         scales = dict(zip((A_SCALES, B_SCALES), self.scale_dtypes, strict=True))
         out = ArgumentSpec("out", "out", "output", self.out.dtype, ("m", self.width), self.out.layout)
+        b_extents = (line_bytes(self.quantization), STRIPS) if self.quantization else ("k", "n")
         rows = [
             ArgumentSpec("a", "a", "factor", self.a.dtype, ("m", "k"), self.a.layout),
-            ArgumentSpec("b", "b", "factor", self.b.dtype, ("k", "n"), self.b.layout),
+            ArgumentSpec("b", "b", "factor", self.b.dtype, b_extents, self.b.layout),
             *[out] * ("out" in self.outputs),
             *(replace(x, dtype=x.dtype or scales[x.name]) for side in self.side_inputs for x in side.arrays),
         ]
@@ -256,12 +262,13 @@ def signature_of(
     grouped: bool | str = False,
     gather: str | None = None,
     index_dtype: str = "int32",
+    quantization: Quantization | None = None,
 ) -> Signature:
     """Without `types`, the rows leave the types to the call."""
     known, scalar = dict.fromkeys((*MATRICES, *epilogue.arrays), ""), ""
     if types:
         types = complete_types(Schedule(types, epilogue=epilogue))
-        known = dict(types.arrays, a=types.a, b=types.b, out=str(types.out))
+        known = dict(types.arrays, a=types.a, b=STORAGE if quantization else types.b, out=str(types.out))
         scalar = compute_type(types, epilogue)
     a, b, out = (Matrix(known[name], getattr(layout, name)) for name in MATRICES)
     operands = [
@@ -274,12 +281,13 @@ def signature_of(
             is_batched = CUT_AXES[grouped] != "m" or line.extent.kind in ("column", "single")
             operands.append(OperandEntry(line.name, kinds[line.extent], known[line.name], is_batched, ()))
     outputs = tuple(output.name for output in epilogue.outputs)
-    scales = tuple(dtype or "fp32" for dtype in types.scales) if types else FP32_SCALES
+    scales = tuple(dtype or "fp32" for dtype in types.scales) if types and not quantization else FP32_SCALES
     flags = epilogue.is_gated, block_scaled, grouped
-    return Signature(a, b, out, tuple(operands), outputs, *flags, scales, gather, index_dtype)
+    return Signature(a, b, out, tuple(operands), outputs, *flags, scales, gather, index_dtype, quantization)
 
 
 def schedule_signature(schedule: Schedule) -> Signature:
     flags = schedule.scaling == "block", schedule.grouped or False
     gather = schedule.gathered, schedule.index_dtype or "int32"
-    return signature_of(schedule.epilogue, schedule.dtype, schedule.layout, *flags, *gather)
+    arguments = schedule.epilogue, schedule.dtype, schedule.layout
+    return signature_of(*arguments, *flags, *gather, schedule.quantization)

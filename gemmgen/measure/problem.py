@@ -47,6 +47,8 @@ class Problem:
     @classmethod
     def of(cls, schedule: Schedule, batch: int = 1, name: str = "", suite: str = "") -> "Problem":
         """As in completion, the batch of a grouped schedule is its number of groups."""
+        if schedule.quantization:
+            raise UsageError(f"b: {schedule.dtype.b} is a quantized weight, which cannot be measured yet")
         return cls(
             schedule.shape or DEFAULT_SHAPE,
             complete_types(schedule),

@@ -15,6 +15,7 @@ from gemmgen.manifest.signature import schedule_signature
 from gemmgen.model.table import Numbers, Table
 from gemmgen.model.waves import Grid, ceil_div, lay_grid, oriented, sm_count
 from gemmgen.model.workload import Workload, arithmetic_of
+from gemmgen.quantized.packing import STRIP_ROWS, Quantization
 from gemmgen.targets import DEFAULT_ARCH, TARGETS
 
 LINE = WIDEST_LINE
@@ -23,6 +24,10 @@ KINDS = ("wgmma", "wgmma_fp8", "wgmma_int8", "wgmma_tf32", "mma_sync", "mma_sync
 _KIND_SUFFIXES = {"e4m3": "_fp8", "e5m2": "_fp8", "int8": "_int8", "tf32": "_tf32", "fp64": "_fp64"}
 _FOLLOWERS = 8  # with this many readers of a line, half find it in L2 already
 _FOLDS = {"sum": 2, "max": 2, "min": 2, "logsumexp": 10, "argmax": 4, "argmin": 4}  # operations for each term
+# A warp's instructions for each register of weights, by decoder and by the bits of a code.
+_DECODING = {("integer", 4): 5, ("integer", 8): 6, ("float", 4): 8, ("float", 8): 9, ("table", 4): 10}
+_DECODED_WEIGHTS = 4 * 64 * 1.75  # by an SM in a nanosecond, if a register took one instruction
+_DECODER_STALLS = 0.7  # the further time of a warp that has its scheduler to itself
 _GATHER = 6  # operations for each element
 _GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
@@ -47,6 +52,7 @@ class Counts(NamedTuple):
     # A K block.
     kind: Numbers  # an index into KINDS
     arithmetic: Numbers
+    decoding: Numbers  # of a quantized weight
     edge: Numbers
     read_lines: Numbers
     short_sums: Numbers
@@ -165,6 +171,21 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
     )
 
 
+def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quantization) -> _Stream:
+    """Describes a packed weight, which is the left operand. Each strip of a tile has one run of codes."""
+    size, none = quantization.bytes_per_weight, np.zeros_like(t.rows)
+    lines = t.rows * t.depth * size / LINE
+    total = grid.rows * (workload.depth * grid.batch * size)
+    return _Stream(total, lines, none, STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS, none, none)
+
+
+def _decoding(t: Table, rows: Numbers, quantization: Quantization) -> Numbers:
+    """Returns the nanoseconds in which a K block's weights are decoded. Each wgmma across does so anew."""
+    format = quantization.weight_format
+    instructions = rows * t.depth * t.cuts * _DECODING[format.decoder, format.bits]
+    return np.asarray(instructions / _DECODED_WEIGHTS * (1 + _DECODER_STALLS / ceil_div(rows, MMA_ROWS)))
+
+
 def _scales(t: Table) -> Numbers:
     """Counts a thread's scales in a K block. A warp that straddles blocks of B needs one for each part."""
     columns = t.columns / t.cuts
@@ -180,7 +201,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     t, g, schedule = table, lay_grid(table, workload, m), workload.schedule
     arithmetic, layout, sms = arithmetic_of(schedule), schedule.layout, sm_count(workload)
     stored, out_size = arithmetic.size * arithmetic.planes, DTYPES[str(schedule.dtype.out)].size
-    left, right = _stream(t, workload, g, 0), _stream(t, workload, g, 1)
+    quantization, right = schedule.quantization, _stream(t, workload, g, 1)
+    left = _weight_stream(t, workload, g, quantization) if quantization else _stream(t, workload, g, 0)
     busy = np.minimum(g.turns, g.room) * g.cluster
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
@@ -192,7 +214,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         fragments = ceil_div(t.rows, MMA_ROWS)
         instructions = fragments * t.depth / arithmetic.depth * len(arithmetic.products)
         rows = fragments * MMA_ROWS
-        read_lines = instructions * (MMA_BYTES / LINE) * (MMA_ROWS * t.cuts + g.width)
+        left_rows = MMA_ROWS * (quantization.bytes_per_weight / stored if quantization else 1)
+        read_lines = instructions * (MMA_BYTES / LINE) * (left_rows * t.cuts + g.width)
         if arithmetic.promotion:  # a warpgroup with two fragments hides one wait behind the second
             sums = fragments * t.cuts
             short_sums = sums * ceil_div(t.depth, arithmetic.promotion) - (sums >= 4)
@@ -242,6 +265,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         is_grouped=none + bool(schedule.grouped),
         kind=none + KINDS.index(kind if kind in KINDS else family.name),
         arithmetic=products * (2e9 / unit_rate(workload, own_rates)) * g.width,
+        decoding=_decoding(t, rows, quantization) if quantization else none,
         edge=t.edge,
         read_lines=read_lines,
         short_sums=short_sums,

@@ -13,6 +13,8 @@ from gemmgen.model.counts import KINDS, Counts
 from gemmgen.model.table import Numbers
 from gemmgen.model.weights import Weights
 
+_SHOWN_DECODING = 0.15  # the share of a decoder's time that the MMAs do not hide. It is a guess
+
 
 class Estimate(NamedTuple):
     """Times are in nanoseconds. Most of the parts overlap, so they do not add up to the total."""
@@ -45,7 +47,8 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
     pace = pace + c.edge * _by_kind(c, 0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
     overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) + w.promotion * c.short_sums
     overhead += w.scale * c.scales + w.promotion_wait * c.is_lone * (c.short_sums > 0)
-    return np.asarray(c.arithmetic * pace + overhead + w.copied_line * c.copied_lines)
+    time = c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
+    return _slowest(time + _SHOWN_DECODING * c.decoding, c.decoding) if c.decoding.any() else np.asarray(time)
 
 
 def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tuple[Numbers, Numbers]:

@@ -81,6 +81,9 @@ class NumPyArrays:
             dtype = "uint8"
         return self.contiguous(array).view(self.dtype(dtype))
 
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return array.transpose(axes)
+
     def repeat(self, array: Array, times: int, axis: int) -> Array:
         return self.module.repeat(array, times, axis)
 
@@ -146,6 +149,9 @@ class _TorchArrays(NumPyArrays):
         # An axis of one element may have any stride, and PyTorch then refuses to reinterpret it.
         flat = array.detach().contiguous().as_strided((math.prod(array.shape),), (1,))
         return flat.view(new).reshape(*outer, last * array.dtype.itemsize // new.itemsize)
+
+    def permute(self, array: Array, axes: Sequence[int]) -> Array:
+        return array.permute(axes)
 
     def repeat(self, array: Array, times: int, axis: int) -> Array:
         return array.repeat_interleave(times, axis)

@@ -4,24 +4,19 @@ A weight is (the value of its code - its group's zero point) x its group's scale
 A group is a run of consecutive weights along K. Only some formats have zero points or a global scale.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Integral
 
-import numpy as np
-
 from gemmgen.errors import UsageError
-from gemmgen.quantized.arrays import Array, NumPyArrays, array_name, type_of
 
 FLOAT_SCALES = ("fp16", "bf16", "fp32")
 
 
-def _values_of_bytes(dtype: str) -> tuple[float, ...]:
-    return tuple(np.arange(256, dtype=np.uint8).view(array_name(dtype)).astype(np.float32).tolist())
-
-
-E4M3 = _values_of_bytes("e4m3")
-E8M0 = _values_of_bytes("e8m0")  # 2^(byte - 127), and NaN for 255
+_E4M3_SIZES = [math.ldexp(code % 8 + 8 * (code >= 8), max(code // 8, 1) - 10) for code in range(127)]
+E4M3 = tuple(sign * size for sign in (1, -1) for size in (*_E4M3_SIZES, math.nan))
+E8M0 = (*(2.0 ** (byte - 127) for byte in range(255)), math.nan)
 E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 # These quantiles of the normal distribution define NormalFloat, from the QLoRA paper.
 NF4 = (
@@ -48,6 +43,7 @@ class WeightFormat:
     whole_rows: bool = False  # K is a legal group size too
     default_zero_point: int = 0  # it is 0 for a format that takes no zero points
     has_global_scale: bool = False
+    exponent_bits: int = 0  # of a code that is a small float
 
     @property
     def bits(self) -> int:
@@ -59,8 +55,18 @@ class WeightFormat:
         return self.default_zero_point != 0
 
     @property
+    def decoder(self) -> str:
+        """This names a template in templates/cuda/decoder."""
+        return "integer" if self.is_integer else "float" if self.exponent_bits else "table"
+
+    @property
+    def stored_scale_types(self) -> tuple[str, ...]:
+        """A packed weight, and a schedule, give the scales one of these types."""
+        return tuple(name for name in self.scale_types if name != "uint8")
+
+    @property
     def largest(self) -> float:
-        return float(np.nanmax(self.values))
+        return float(max(value for value in self.values if not math.isnan(value)))
 
     def check_group_size(self, group_size: object, k: int) -> int:
         """Return the group size for rows of K weights. None asks for the default."""
@@ -81,9 +87,9 @@ FORMATS = {
     for row in (
         WeightFormat("int4", tuple(range(16)), FLOAT_SCALES, _INTEGER_GROUPS, 128, True, 8),
         WeightFormat("int8", tuple(range(256)), FLOAT_SCALES, _INTEGER_GROUPS, 128, True, 128),
-        WeightFormat("e4m3", E4M3, FLOAT_SCALES, (128,), 128, whole_rows=True),
-        WeightFormat("mxfp4", E2M1, ("uint8", "e8m0"), (32,), 32),
-        WeightFormat("nvfp4", E2M1, ("e4m3",), (16,), 16, has_global_scale=True),
+        WeightFormat("e4m3", E4M3, FLOAT_SCALES, (128,), 128, whole_rows=True, exponent_bits=4),
+        WeightFormat("mxfp4", E2M1, ("uint8", "e8m0"), (32,), 32, exponent_bits=2),
+        WeightFormat("nvfp4", E2M1, ("e4m3",), (16,), 16, has_global_scale=True, exponent_bits=2),
         WeightFormat("nf4", NF4, ("fp32",), (64,), 64),
     )
 }
@@ -93,10 +99,3 @@ def format_named(name: object) -> WeightFormat:
     if not isinstance(name, str) or name not in FORMATS:
         raise UsageError(f"the format of a quantized weight is {either(FORMATS)}, not {name!r}")
     return FORMATS[name]
-
-
-def scale_values(arrays: NumPyArrays, scales: Array, byte_type: str) -> Array:
-    """Return scales as fp32. Those of one byte are read as `byte_type`, which is e4m3 or e8m0."""
-    if type_of(scales) in FLOAT_SCALES:
-        return arrays.cast(scales, "fp32")
-    return arrays.look_up({"e4m3": E4M3, "e8m0": E8M0}[byte_type], arrays.view(scales, "uint8"))

@@ -10,10 +10,10 @@ import numpy as np
 from gemmgen.errors import UsageError
 from gemmgen.quantized.arrays import Array, NumPyArrays
 from gemmgen.quantized.files import json_object
-from gemmgen.quantized.formats import FLOAT_SCALES, FORMATS, NF4, scale_values
+from gemmgen.quantized.formats import FLOAT_SCALES, FORMATS, NF4
 from gemmgen.quantized.layer import LayerTensors, QuantizedLayer
 from gemmgen.quantized.settings import Settings
-from gemmgen.quantized.weight import group_count, plain_weight
+from gemmgen.quantized.weight import group_count, plain_weight, scale_values
 
 _WORDS = ("int32",)
 _INDICES = ("int32", "int64")

@@ -13,7 +13,7 @@ import numpy as np
 
 from gemmgen.errors import UsageError
 from gemmgen.quantized.arrays import Array, NumPyArrays, arrays_of, row_slices, type_of
-from gemmgen.quantized.formats import E4M3, E8M0, FORMATS, WeightFormat, format_named, scale_values
+from gemmgen.quantized.formats import E4M3, E8M0, FORMATS, WeightFormat, format_named
 from gemmgen.quantized.weight import (
     FLOATS,
     PlainWeight,
@@ -21,6 +21,7 @@ from gemmgen.quantized.weight import (
     check_takes_zero_points,
     check_type,
     group_count,
+    scale_values,
 )
 
 

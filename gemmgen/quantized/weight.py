@@ -7,7 +7,7 @@ from numbers import Real
 
 from gemmgen.errors import UsageError
 from gemmgen.quantized.arrays import BYTE_FLOATS, Array, NumPyArrays, Shape, arrays_of, row_slices, type_of
-from gemmgen.quantized.formats import FLOAT_SCALES, WeightFormat, either, format_named, scale_values
+from gemmgen.quantized.formats import E4M3, E8M0, FLOAT_SCALES, WeightFormat, either, format_named
 
 FLOATS = (*FLOAT_SCALES, "fp64")
 
@@ -51,6 +51,13 @@ class PlainWeight:
         if self.global_scale is not None:
             values *= self.global_scale[rows][:, None]
         return values
+
+
+def scale_values(arrays: NumPyArrays, scales: Array, byte_type: str) -> Array:
+    """Return scales as fp32. Those of one byte are read as `byte_type`, which is e4m3 or e8m0."""
+    if type_of(scales) in FLOAT_SCALES:
+        return arrays.cast(scales, "fp32")
+    return arrays.look_up({"e4m3": E4M3, "e8m0": E8M0}[byte_type], arrays.view(scales, "uint8"))
 
 
 def group_count(k: int, group_size: int) -> int:

@@ -1,11 +1,12 @@
 """A caller's arguments lead to a cached `Call`, by a hot path for one library or by a general one."""
 
+import functools
 import inspect
 import numbers
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ import numpy as np
 from gemmgen.errors import UsageError
 from gemmgen.language.schedule import Schedule
 from gemmgen.manifest.signature import A_SCALES, B_SCALES, MATRICES, OFFSETS, Signature
+from gemmgen.quantized.packed import WeightForm
 from gemmgen.runtime import driver, shortcuts
 from gemmgen.runtime.call import Call
 from gemmgen.runtime.context import on_device
@@ -24,6 +26,7 @@ from gemmgen.runtime.problem import CallProblem, read_problem
 from gemmgen.runtime.repacks import explain_repacks
 from gemmgen.runtime.taken import Taken, unwrap
 from gemmgen.runtime.views import View
+from gemmgen.runtime.weights import PackedWeight
 from gemmgen.toolchain.artifact import Artifact
 
 MAX_CALLS = 2048
@@ -45,6 +48,39 @@ class KernelSource(Protocol):
     def artifact_for(self, problem: CallProblem) -> Artifact: ...
 
     def partial_schedule(self, problem: CallProblem) -> Schedule: ...
+
+
+class _WeightSource:
+    """This stands for a source in the calls whose b is the bytes of a packed weight of one form."""
+
+    def __init__(self, source: KernelSource, form: WeightForm) -> None:
+        self.source, self.form, self.signature = source, form, source.signature
+        self.warns_of_repack, self.heeds_gradients = source.warns_of_repack, source.heeds_gradients
+
+    def artifact_for(self, problem: CallProblem) -> Artifact:
+        return self.source.artifact_for(problem)
+
+    def partial_schedule(self, problem: CallProblem) -> Schedule:
+        return self.source.partial_schedule(problem)
+
+
+_weight_source: Callable[..., KernelSource] = functools.lru_cache(maxsize=MAX_CALLS)(_WeightSource)
+
+
+def _unpack(source: KernelSource, a: Any, b: Any) -> tuple[KernelSource, Any]:
+    """Returns the array behind b, and a source that knows what it holds."""
+    if isinstance(a, PackedWeight):
+        raise UsageError("only b can be a PackedWeight; compute the transposed product, as in x @ w.T")
+    if not isinstance(b, PackedWeight):
+        return source, b
+    if not b.is_transposed:
+        raise UsageError("a PackedWeight is N by K, and is packed along K; pass its transpose, w.T")
+    return _weight_source(source, b.form), b.data
+
+
+def _problem(source: KernelSource, views: Mapping[str, View], scalars: Mapping[str, float]) -> CallProblem:
+    form = source.form if isinstance(source, _WeightSource) else None
+    return read_problem(views, scalars, source.signature, form)
 
 
 def merge_operands(
@@ -163,7 +199,7 @@ def run(
         named, numbers_by_name = split_operands(a, b, out, operands)
         _check_gradients(named, source)
         views = {name: library.view(name, array) for name, array in named.items()}
-        call = _remember(source, key, library, read_problem(views, numbers_by_name, source.signature))
+        call = _remember(source, key, library, _problem(source, views, numbers_by_name))
     elif is_usual:
         shortcuts.learn(owner, arrays, call, library, source.heeds_gradients, call.new_outputs)
     handle = library.current_stream(call.device)
@@ -249,6 +285,7 @@ class Arguments:
         workspace: Any,
     ) -> None:
         a, b, operands = unwrap(a, b, operands)
+        source, b = _unpack(source, a, b)
         self.arrays, self.scalars = split_operands(a, b, out, operands)
         self._source, self._workspace = source, workspace
         self.exchange = Exchange(
@@ -264,7 +301,7 @@ class Arguments:
         return None if self._workspace is None else (self._workspace, self.exchange.views[WORKSPACE])
 
     def problem(self) -> CallProblem:
-        return read_problem(self.views(), self.scalars, self._source.signature)
+        return _problem(self._source, self.views(), self.scalars)
 
     def call(self) -> Call:
         source = self._source
@@ -285,6 +322,9 @@ def _run_general(
 ) -> Any:
     if isinstance(a, Taken) or isinstance(b, Taken):  # looking for these only here costs other calls nothing
         a, b, operands = unwrap(a, b, operands)
+        return run(source, a, b, out, operands, stream, workspace)
+    if isinstance(b, PackedWeight):
+        source, b = _unpack(source, a, b)
         return run(source, a, b, out, operands, stream, workspace)
     arguments = Arguments(source, a, b, out, operands, stream, workspace)
     exchange = arguments.exchange

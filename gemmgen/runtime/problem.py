@@ -18,6 +18,8 @@ from gemmgen.manifest.signature import (
     ArgumentSpec,
     Signature,
 )
+from gemmgen.quantized.packed import WeightForm
+from gemmgen.quantized.packing import STORAGE, STRIP_ROWS
 from gemmgen.runtime.taken import TAKES
 from gemmgen.runtime.views import View, dense_strides, overlaps_itself
 
@@ -36,6 +38,7 @@ class CallProblem:
     arrays: Mapping[str, View]  # all that were given
     scalars: Mapping[str, float]
     gather: tuple[str, str] | None = None  # the matrix that comes from `take`, and its layout
+    weight: WeightForm | None = None  # if b is packed. Its view then has a column of bytes for each strip
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -168,14 +171,31 @@ def factors(arrays: Mapping[str, View]) -> tuple[View, View]:
     return views["a"], views["b"]
 
 
+def _packed_view(data: View, weight: WeightForm) -> View:
+    """Transposes a packed weight's bytes, as the caller has transposed the weight."""
+    shape = -(-weight.n // STRIP_ROWS), weight.quantization.line_bytes(weight.k)
+    if data.dtype != STORAGE or data.shape[-2:] != shape:
+        need = f"the data of this packed weight must be {STORAGE} and end in shape {shape}"
+        raise UsageError(f"{need}, but it is {data.dtype} of shape {data.shape}")
+    return data._replace(
+        shape=(*data.shape[:-2], *shape[::-1]), strides=(*data.strides[:-2], *data.strides[:-3:-1])
+    )
+
+
 def read_problem(
-    arrays: Mapping[str, View], scalars: Mapping[str, float], signature: Signature
+    arrays: Mapping[str, View],
+    scalars: Mapping[str, float],
+    signature: Signature,
+    weight: WeightForm | None = None,
 ) -> CallProblem:
     """Checks all that does not depend on the kernel's types, which `matmul` has yet to choose."""
     for name in scalars:
         if name in FIXED_NAMES or name in signature.outputs:
             raise UsageError(f"{name} must be an array, not a number")
     (a, b), (arrays, gather) = factors(arrays), _read_take(arrays)
+    if weight:
+        arrays = {**arrays, "b": _packed_view(b, weight)}
+        b = b._replace(shape=(*b.shape[:-2], weight.k, weight.n))
     if "out" in arrays and "out" not in signature.outputs:
         raise UsageError(f"the epilogue has no out; pass its outputs by name: {', '.join(signature.outputs)}")
     for name, view in arrays.items():
@@ -199,7 +219,7 @@ def read_problem(
     else:
         batch, batched = _count_batch(a, b, [arrays[spec.name] for spec in written if spec.is_matrix])
     device = common_device({name: view.device for name, view in arrays.items()})
-    problem = CallProblem(m, n, k, batch, batched, device, arrays, scalars, gather)
+    problem = CallProblem(m, n, k, batch, batched, device, arrays, scalars, gather, weight)
     for spec in (*written, *(x for side in SIDE_INPUTS for x in side.arrays if x.name in arrays)):
         _check_shape(spec, problem)
     return problem

@@ -23,8 +23,9 @@ def explain_repacks(
     strides = array_strides(manifest, problem)
     # What would still be copied if every input were aligned is copied for its layout.
     pitch = -(-max(problem.m, problem.n, problem.k) // 16) * 16
+    kept = ("out", "b") if problem.weight else ("out",)
     tidy = {
-        name: each if name == "out" else Strides(pitch, 1, pitch if each.batch_stride else 0)
+        name: each if name in kept else Strides(pitch, 1, pitch if each.batch_stride else 0)
         for name, each in strides.items()
     }
     addresses = {name: Address(index) for index, name in enumerate(strides)}

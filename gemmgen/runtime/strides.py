@@ -1,11 +1,13 @@
 """A problem checked against a manifest, and its arrays' strides in the manifest's terms."""
 
 import ctypes
+from dataclasses import replace
 from typing import NamedTuple
 
 from gemmgen.errors import UsageError
 from gemmgen.manifest.format import Manifest
 from gemmgen.manifest.signature import MATRICES, SIDE_INPUTS, ArgumentSpec, Signature, stored_signature
+from gemmgen.quantized.packing import WHOLE_ROWS
 from gemmgen.runtime.problem import LAYOUT_NAMES, CallProblem
 from gemmgen.runtime.views import View
 
@@ -90,6 +92,15 @@ def _check_gather(kernel: str, signature: Signature, problem: CallProblem) -> No
         )
 
 
+def _check_weight(kernel: str, signature: Signature, problem: CallProblem) -> None:
+    wanted, found = signature.quantization, problem.weight and problem.weight.quantization
+    if found and wanted and wanted.group_size == WHOLE_ROWS and found.groups(problem.k) <= 1:
+        found = replace(found, group_size=WHOLE_ROWS)
+    if found != wanted:
+        kinds = [f"a PackedWeight of {each}" if each else "an ordinary array" for each in (wanted, found)]
+        raise UsageError(f"kernel {kernel} takes b as {kinds[0]}, but it is {kinds[1]}")
+
+
 def _check_format(kernel: str, spec: ArgumentSpec, view: View, problem: CallProblem) -> None:
     if view.dtype != spec.dtype:
         hint = f"; build one with {spec.scaled}.scales: {view.dtype} in its dtype" if spec.scaled else ""
@@ -112,6 +123,7 @@ def signature_strides(kernel: str, signature: Signature, problem: CallProblem) -
     check_operand_names([operand.name for operand in signature.operands], problem.operand_names)
     _check_side_inputs(kernel, signature, problem)
     _check_gather(kernel, signature, problem)
+    _check_weight(kernel, signature, problem)
     # The scalars come before the epilogue's arrays, since they decide which of those are needed.
     for spec in sorted(signature.arguments, key=lambda spec: spec.in_epilogue and spec.role != "scalar"):
         name, is_read = spec.name, zeros.isdisjoint(spec.unless_zero)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gemmgen.errors import UsageError
+from gemmgen.runtime.weights import PackedWeight
 
 # An index travels among a call's named arrays. Its name there says which matrix it belongs to, and that
 # matrix's layout: the rows that were taken are its lines.
@@ -43,6 +44,8 @@ def take(array: Any, index: Any) -> Taken:
     """
     if isinstance(array, Taken):
         raise UsageError("take needs an array, not the result of another take; combine the two indices")
+    if isinstance(array, PackedWeight):
+        raise UsageError("take cannot choose among the rows of a PackedWeight, which are packed together")
     if index is None or isinstance(index, (int, float, list, tuple, range, slice)):
         raise UsageError(f"take needs its index as an array of int32 or int64, not as {type(index).__name__}")
     return Taken(array, index)

@@ -6,15 +6,33 @@ constexpr int NARROWEST = {{ tiling.widths[-1] }}, WIDTH_STEP = {{ tiling.widths
 constexpr int CLUSTER_DOWN = {{ tiling.cluster_down }}, CLUSTER_ACROSS = {{ tiling.cluster_across }}, CLUSTER_SIZE = {{ tiling.cluster_size }};
 constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice of K each
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
-constexpr int PREFETCH_DEPTH = {{ memory.left.prefetch_depth }};
+constexpr int PREFETCH_DEPTH = {{ memory.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
 constexpr int GATHER_THREADS = {{ plan.gather_threads }};
 constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGISTERS = {{ registers.consumer }};
 
-// In a stage, an operand's tile is a row of swizzle atoms{{ ". TMA loads each atom as one or more boxes" if design.loader == "tma" }}.
-{% for name, tile in (("Left", memory.left), ("Right", memory.right)) %}
+{% if weight %}
+// A strip is 16 rows of the packed weight. A stage has each strip's codes, and then a record of scales for each group.
+constexpr int STRIP_ROWS = {{ weight.strip_rows }}, CODE_BITS = {{ weight.quantization.weight_format.bits }}, RECORD_BYTES = {{ weight.quantization.record_bytes }};
+struct Left {
+  static constexpr unsigned RING = {{ memory.rings[0] }}, BYTES = {{ weight.bytes }}{{ ", RUN = %d" % weight.run if gated }};
+  static constexpr int STRIPS = {{ weight.strips }}, BOX_STRIPS = {{ weight.box_strips }}, SLICES = {{ weight.slices }}, RECORDS = {{ weight.records }};
+  static constexpr int CODE_LINE = {{ weight.code_line }}, RECORD_LINE = {{ weight.record_line }}, RECORD_BOX = {{ weight.record_box }};  // bytes
+{% if design.loader == "tma" %}
+  static constexpr int PREFETCH_BLOCKS = {{ weight.prefetch_blocks }}, MULTICAST = 1;
+{% endif %}
+
+  __device__ static constexpr unsigned codes_of(unsigned strip) { return strip * CODE_LINE; }
+  __device__ static constexpr unsigned records_of(unsigned strip) {
+    return STRIPS * CODE_LINE + {{ "strip / BOX_STRIPS * RECORD_BOX + strip % BOX_STRIPS" if gated else "strip" }} * RECORD_LINE;
+  }
+};
+
+{% endif %}
+// In a stage, {{ "the other" if weight else "an" }} operand's tile is a row of swizzle atoms{{ ". TMA loads each atom as one or more boxes" if design.loader == "tma" }}.
+{% for name, tile in (("Left", memory.left), ("Right", memory.right)) if tile is not sameas weight %}
 struct {{ name }} {
-  static constexpr unsigned RING = {{ memory.rings[loop.index0] }};
+  static constexpr unsigned RING = {{ memory.rings[name == "Right"] }};
   static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
   static constexpr int LINE_BYTES = {{ tile.line_bytes }}, ATOM_BYTES = {{ tile.atom_bytes }}, BYTES = {{ tile.bytes }};
 {% if design.loader == "tma" and not tile.is_gathered %}
@@ -34,6 +52,10 @@ constexpr int MICROTILE_HIGH = {{ tiling.microtile.high }}, MICROTILE_WIDE = {{ 
 constexpr int FRAGMENT_VALUES = {{ tiling.fragment_values }}, MMA_REGISTERS = {{ tiling.fragment_values // arithmetic.packing }};  // of each thread
 constexpr int PROMOTION_K = {{ arithmetic.promotion or 0 }}, SUMS_IN_FLIGHT = {{ main_loop.short_sums }};
 
+{% if main_loop.decoded_steps %}
+constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K whose weights are decoded together
+
+{% endif %}
 {% if scales %}
 // So many rows, columns and elements of K share a scale. A thread needs so many scales for a K block.
 constexpr int SCALE_ROWS = {{ scales.row_block }}, SCALE_COLUMNS = {{ scales.column_block }}, SCALE_K = {{ scales.k_block }};

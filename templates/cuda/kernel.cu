@@ -3,6 +3,7 @@
 {% set tiling, subtiles, memory = plan.structure.tiling, plan.structure.subtiles, plan.structure.memory %}
 {% set registers, main_loop, scales, epilogue = plan.structure.registers, plan.main_loop, plan.scales, plan.epilogue %}
 {% set gated, vectors, matrices = design.epilogue.is_gated, epilogue.routed("registers"), epilogue.routed("tma") %}
+{% set weight = plan.weight %}
 {% set formula = design | formula %}
 {% macro parameter(name) %}{{ "int" if name in formula.integers else "Value" }} {{ name }}{% endmacro %}
 {% macro result_type(name) %}{{ "i64" if "result_" ~ name in formula.integers else "Value" }}{% endmacro %}
@@ -40,8 +41,18 @@
 {% include "cuda/loader/gather.cuh" %}
 
 {% endif %}
+{% if weight %}
+{% include "cuda/loader/strips.cuh" %}
+
+{% endif %}
 {% include "cuda/loader/" ~ design.loader ~ ".cuh" %}
 
+{% if weight %}
+// ---- Decoder ----
+
+{% include "cuda/decoder/weights.cuh" %}
+
+{% endif %}
 // ---- MMA ----
 
 {% if scales %}

@@ -4,7 +4,7 @@
 // A block multiplies one {{ tiling.rows }} x {{ tiling.columns }} tile at a time, in K blocks of {{ design.tile[2] }}. Its warps have these roles:
 //
 {% for team in range(tiling.teams) %}
-{{ row(warps(tiling.tile_warps * team, tiling.tile_warps), "consume %s: " % ("every other tile" if tiling.teams > 1 else "the stages")) }}they multiply with {{ family.name }}, and then run the epilogue
+{{ row(warps(tiling.tile_warps * team, tiling.tile_warps), "consume %s: " % ("every other tile" if tiling.teams > 1 else "the stages")) }}they {{ "decode Left, " if weight }}multiply with {{ family.name }}, and then run the epilogue
 {% endfor %}
 {% if design.has_producer and design.gather %}
 {{ row(warps(tiling.consumer_warps, design.loading_warps), "produce: they gather %s into the stages, and one of their threads loads %s by TMA" % (("Left", "Right") if design.gathers[0] else ("Right", "Left"))) }}

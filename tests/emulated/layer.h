@@ -100,10 +100,16 @@ template <int PENDING>
 inline void mma_wait() { machine::mma_wait(PENDING); }
 template <typename T>
 inline void pin(T&) {}
+inline void pin_operand(u32 (&)[4]) {}
 template <int COLUMNS, typename T>
+inline void mma(T* d, const u32 (&left)[4], u64 right) {
+  static_assert(COLUMNS % 8 == 0 && COLUMNS <= 256);
+  machine::mma_from_registers({TYPE<LeftElement>, TYPE<RightElement>, TYPE<T>, COLUMNS, false, !Right::K_MAJOR}, d, left, right);
+}
+template <int COLUMNS, typename T, typename Tile = Left>
 inline void mma(T* d, u64 left, u64 right, bool add = true) {
   static_assert(COLUMNS % (std::is_same_v<Input, int8> && COLUMNS > 24 ? 16 : 8) == 0 && COLUMNS <= 256);
-  machine::mma({TYPE<LeftElement>, TYPE<RightElement>, TYPE<T>, COLUMNS, !Left::K_MAJOR, !Right::K_MAJOR}, d, left,
+  machine::mma({TYPE<LeftElement>, TYPE<RightElement>, TYPE<T>, COLUMNS, !Tile::K_MAJOR, !Right::K_MAJOR}, d, left,
                right, add);
 }
 template <typename T>
@@ -122,6 +128,12 @@ inline u32 pack_fp16(float low, float high) { return pack(fp16{}, low, high); }
 inline u32 pack_bf16(float low, float high) { return pack(bf16{}, low, high); }
 inline u16 pack_e4m3(float low, float high) { return pack(e4m3{}, low, high); }
 inline u16 pack_e5m2(float low, float high) { return pack(e5m2{}, low, high); }
+
+inline u32 mask_and_set(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+inline u32 mask_and_flip(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
+using machine::choose_bytes;
+inline u32 fma_fp16(u32 x, u32 y, u32 z) { return machine::fma_pairs(machine::FP16, x, y, z); }
+inline u32 fma_bf16(u32 x, u32 y, u32 z) { return machine::fma_pairs(machine::BF16, x, y, z); }
 
 inline float add(float x, float y) { return x + y; }
 inline double add(double x, double y) { return x + y; }

@@ -49,6 +49,7 @@ float widen(u16 bits, Type type);
 u16 narrow(float value, Type type);
 u32 round_to_tf32(u32 bits);
 int round_to_integer(float value);
+u32 choose_bytes(u32 low, u32 high, u32 selector), fma_pairs(Type type, u32 x, u32 y, u32 z);
 
 // mma.cpp
 struct MmaShape {
@@ -57,6 +58,7 @@ struct MmaShape {
   bool left_transposed = false, right_transposed = false;
 };
 void mma(MmaShape shape, void* d, u64 left, u64 right, bool accumulate);
+void mma_from_registers(MmaShape shape, void* d, const u32* left, u64 right);
 void mma_fence(), mma_commit(), mma_wait(u32 pending);
 void mma_sync(MmaShape shape, void* d, const void* left, const void* right);
 

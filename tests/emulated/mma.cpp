@@ -96,6 +96,15 @@ void multiply_tiles(MmaShape shape, const Results& d, u64 left, u64 right, bool 
   multiply(shape, d, a, b, accumulate);
 }
 
+// The first chunk of an operand stands for all of it.
+void check_fences(std::initializer_list<u64> descriptors) {
+  if (!self->warp->mma_fenced) fail("issues wgmma with no wgmma.fence before it");
+  for (const u64 descriptor : descriptors)
+    if (const u32 chunk = descriptor % 0x4000 - SHARED_START / CHUNK;
+        chunk < own_block().landed.size() && own_block().landed[chunk] > self->fenced_copies)
+      fail("wgmma reads copies of cp.async that no proxy fence has followed");
+}
+
 struct Fragments {
   void* d;
   const u8 *left, *right;
@@ -103,6 +112,13 @@ struct Fragments {
 
 // A register of lane l holds run l % 4 of half the depth, in row or column l / 4. The left operand's second and
 // fourth lie 8 rows below its first and third. Each operand's later registers hold the second half of the depth.
+template <typename Real>
+void read_left_fragment(Operand<Real>& a, Type type, u32 lane, const u8* registers) {
+  const u32 half = depth_of(type) / 2, run = half / 4, k = lane % 4 * run;
+  for (u32 i = 0; i < 4; ++i)
+    decode(registers + i * run * size_of(type), type, run, [&](u32 j, Real x) { a[i / 2 * half + k + j][i % 2 * 8 + lane / 4] = x; });
+}
+
 template <typename Real>
 void multiply_fragments(MmaShape shape, const u64* offered) {
   static Operand<Real> a, b;
@@ -112,8 +128,7 @@ void multiply_fragments(MmaShape shape, const u64* offered) {
     const Fragments& own = *reinterpret_cast<const Fragments*>(offered[lane]);
     const u32 group = lane / 4, k = lane % 4 * run;
     d[lane] = own.d;
-    for (u32 i = 0; i < 4; ++i)
-      decode(own.left + i * bytes, shape.left, run, [&](u32 j, Real x) { a[i / 2 * half + k + j][i % 2 * 8 + group] = x; });
+    read_left_fragment(a, shape.left, lane, own.left);
     for (u32 i = 0; i < 2; ++i)
       decode(own.right + i * bytes, shape.right, run, [&](u32 j, Real x) { b[i * half + k + j][group] = x; });
   }
@@ -129,14 +144,30 @@ void mma_fence() {
 
 void mma(MmaShape shape, void* d, u64 left, u64 right, bool accumulate) {
   converge("wgmma", (left * 0x10001 + right) * 2 + accumulate, u64(d), [&](const u64* offered) {
-    if (!self->warp->mma_fenced) fail("issues wgmma with no wgmma.fence before it");
-    for (const u64 descriptor : {left, right})  // an operand's first chunk stands for all of it
-      if (const u32 chunk = descriptor % 0x4000 - SHARED_START / CHUNK;
-          chunk < own_block().landed.size() && own_block().landed[chunk] > self->fenced_copies)
-        fail("wgmma reads copies of cp.async that no proxy fence has followed");
+    check_fences({left, right});
     Results registers;
     memcpy(registers.data(), offered, sizeof registers);
     self->warp->mmas.issue([=] { multiply_tiles(shape, registers, left, right, accumulate); });
+    ++own_block().mmas_issued;
+  });
+}
+
+// The registers are read as late as the shared memory is, so a kernel that reuses them too soon goes wrong.
+// They come from the thread's reads of shared memory, which therefore count as complete.
+void mma_from_registers(MmaShape shape, void* d, const u32* left, u64 right) {
+  const Fragments own{d, reinterpret_cast<const u8*>(left), nullptr};
+  ++self->fences;
+  converge("wgmma", right, u64(&own), [&](const u64* offered) {
+    check_fences({right});
+    std::array<Fragments, WARP> lanes;
+    for (u32 lane = 0; lane < WARP; ++lane) lanes[lane] = *reinterpret_cast<const Fragments*>(offered[lane]);
+    self->warp->mmas.issue([=] {
+      static Operand<float> a, b;
+      Results results;
+      for (u32 lane = 0; lane < WARP; ++lane) results[lane] = lanes[lane].d, read_left_fragment(a, shape.left, lane, lanes[lane].left);
+      read_operand(b, right, shape.right_transposed, shape.right, 0, shape.columns);
+      multiply(shape, results, a, b, true);
+    });
     ++own_block().mmas_issued;
   });
 }

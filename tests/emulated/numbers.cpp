@@ -53,6 +53,24 @@ u16 narrow(float value, Type type) {
 // To nearest, ties away from zero.
 u32 round_to_tf32(u32 bits) { return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (bits + 0x1000) & TF32_BITS; }
 
+// As prmt does: a nibble's top bit spreads the chosen byte's sign.
+u32 choose_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (u32 i = 0; i < 4; ++i, selector >>= 4) {
+    const u32 byte = (u64(high) << 32 | low) >> selector % 8 * 8 & 255;
+    result |= (selector & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
+  return result;
+}
+
+// The sum passes through a float, which is exact where the addend is 0 or the factor is a power of two near 1.
+u32 fma_pairs(Type type, u32 x, u32 y, u32 z) {
+  const auto half = [=](u32 shift) {
+    return u32(narrow(std::fma(widen(x >> shift, type), widen(y >> shift, type), widen(z >> shift, type)), type)) << shift;
+  };
+  return half(0) | half(16);
+}
+
 int round_to_integer(float value) {
   return value != value ? 0 : std::clamp<double>(std::nearbyint(value), -0x1p31, 0x1p31 - 1);
 }

@@ -48,7 +48,7 @@ def test_a_manifest_of_format_2():
     ("changes", "message"),
     [
         ({"format": 1}, "format must be an integer from 2"),
-        ({"format": 4}, "upgrade gemmgen"),
+        ({"format": 5}, "upgrade gemmgen"),
         ({"outputs": ["top", "best", "total"]}, "outputs has 3 items"),
         ({"scale_dtypes": ["bf16", "int8"]}, "must be one of"),
     ],

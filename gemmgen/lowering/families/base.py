@@ -35,6 +35,7 @@ class MainLoop:
     short_sums: int = 0  # how many are in flight together, before they are promoted
     looks_ahead: bool = False  # the wait for the next stage comes while the last fragment's MMAs run
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
+    decoded_steps: int = 0  # a quantized weight is decoded for so many MMAs along K at a time
 
 
 class Family(ABC):

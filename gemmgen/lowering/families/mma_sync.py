@@ -8,6 +8,7 @@ from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import base
 from gemmgen.lowering.tiling import FRAGMENT_ROWS, Tiling
+from gemmgen.lowering.weights import weight_tile
 
 _CONVERSION_OVERHEAD = 48  # registers to round or widen the operands, or to promote the sums
 _FP64_RUN = 16  # fp64 takes each run of so many along K in an order of its own
@@ -28,6 +29,9 @@ class MmaSync(base.Family):
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
         arithmetic, sides = design.arithmetic, (tiling.fragments, tiling.warp_columns // FRAGMENT_ROWS)
         operand = 4 * arithmetic.planes * arithmetic.words
+        if design.quantization:
+            needed = tiling.fragments * (weight_tile(design, tiling).registers + operand)
+            return needed + operand, needed + sides[1] * operand
         converts = arithmetic.promotion or arithmetic.unit in (*FP8, "tf32")
         return (min(sides) + 1) * operand, sum(sides) * operand + (_CONVERSION_OVERHEAD if converts else 0)
 

@@ -25,6 +25,8 @@ class Simt(base.Family):
     def obstacle(self, types: Types, precision: str, target: Target) -> str | None:
         if precision != "full":
             return f"precision: {precision} needs tensor cores"
+        if types.is_quantized:
+            return f"b: {types.b} is decoded for tensor cores"
         return "acc: fp16 needs tensor cores" if types.acc == "fp16" else None
 
     def instruction(self, dtype: str) -> tuple[int, str]:

@@ -8,10 +8,12 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import base
 from gemmgen.lowering.registers import GRANULE
 from gemmgen.lowering.tiling import FRAGMENT_ROWS, GROUP_WARPS, MICROTILE_COLUMNS, MMA_ROWS, Tiling, ceil_div
+from gemmgen.lowering.weights import FRAGMENT_REGISTERS, weight_tile
 from gemmgen.targets import Target
 
 _LAUNCH_OVERHEAD = 26  # registers that ptxas demands beside one instruction's accumulators
 _SHORT_SUM_REGISTERS = 64
+_FEW_SUMS, _MANY_SUMS = 32, 128  # of a thread
 # Warpgroups along the MMA's rows and columns, in order of preference.
 _GROUPS = ((2, 1), (3, 1), (1, 1), (1, 2), (2, 2), (4, 1), (1, 3), (1, 4))
 
@@ -44,6 +46,10 @@ class Wgmma(base.Family):
         return MICROTILE_COLUMNS * (1 + doubled) * design.halves[1]
 
     def main_loop(self, design: Design, tiling: Tiling) -> base.MainLoop:
+        if design.quantization:
+            return base.MainLoop(
+                overlaps_blocks=design.stages > 1, decoded_steps=_decoded_steps(design, tiling)
+            )
         if not design.arithmetic.promotion:
             return base.MainLoop(overlaps_blocks=design.stages > 1)
         # Narrow MMAs take less time than the wait for them, so several share one wait.
@@ -55,6 +61,8 @@ class Wgmma(base.Family):
         return base.MainLoop(short_sums=together, looks_ahead=looks_ahead)
 
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
+        if design.quantization:
+            return _decoding_registers(design, tiling)
         recent = self.main_loop(design, tiling).short_sums * tiling.fragment_values
         return recent + GRANULE * bool(recent), recent  # with fewer, ptxas serializes the MMAs
 
@@ -79,6 +87,25 @@ class Wgmma(base.Family):
         even = [(down, across) for down, across in _GROUPS if mmas % down == 0]
         groups = [(1, 1)] if design.warp_specialization == "pingpong" else even
         return [replace(design, warps=design.oriented((GROUP_WARPS * x, y))) for x, y in groups]
+
+
+def _decoded_steps(design: Design, tiling: Tiling) -> int:
+    """Two sets of registers take turns, so a K block has at least two batches of MMAs.
+
+    Batches are shorter where registers are scarce: beside many sums, and in large blocks that share an SM.
+    """
+    is_crowded = tiling.accumulators <= _FEW_SUMS and tiling.consumer_warps > GROUP_WARPS * tiling.fragments
+    most = (2 if is_crowded or tiling.accumulators > _MANY_SUMS else 4) // tiling.fragments
+    return max(1, min(most, design.tile[2] // (2 * design.arithmetic.depth)))
+
+
+def _decoding_registers(design: Design, tiling: Tiling) -> tuple[int, int]:
+    batch = FRAGMENT_REGISTERS * _decoded_steps(design, tiling) * tiling.fragments
+    needed = 2 * batch + tiling.fragments * weight_tile(design, tiling).registers
+    # ptxas decodes up to two batches ahead, and serializes the MMAs if it then runs short. With a few sums,
+    # the epilogue's registers cover short batches.
+    is_thin = tiling.accumulators <= _FEW_SUMS and batch <= 2 * FRAGMENT_REGISTERS
+    return needed, needed + GRANULE * (2 * (tiling.scheduler == "balanced") - 2 * is_thin)
 
 
 def _check_warpgroups(design: Design) -> Objections:

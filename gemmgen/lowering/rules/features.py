@@ -7,6 +7,7 @@ from gemmgen.language.printing import spell
 from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.families import FAMILIES, family_of, obstacle_for, usable_families
 from gemmgen.lowering.rules.backends import cute_fields
+from gemmgen.lowering.rules.weights import weight_fields
 from gemmgen.targets import DEFAULT_ARCH, TARGETS
 
 
@@ -62,6 +63,11 @@ def _family(schedule: Schedule) -> Objections:
     if cause := obstacle_for(FAMILIES[mma], schedule):
         if schedule.picks_along_k and precision in ("split", "fast"):
             yield "precision", f"{precision} cannot follow groups or a gather along K; use full"
+        elif not usable and schedule.quantization:
+            yield (
+                "dtype",
+                f"{schedule.dtype.b} weights need the tensor cores of sm_80 or later, not {target.arch}",
+            )
         elif not usable:
             field, plain = ("dtype", "acc: fp32") if precision == "full" else ("precision", "precision: full")
             cause = f"{cause.removeprefix(f'{field}: ')}, and gemmgen has none for it on {target.arch}"
@@ -79,4 +85,4 @@ def _family(schedule: Schedule) -> Objections:
             yield "cluster", f"gemmgen uses clusters only on {DEFAULT_ARCH}; [1, 1] would work"
 
 
-SCHEDULE_RULES = (_family, cute_fields, _scaling, _groups, _gather)
+SCHEDULE_RULES = (_family, cute_fields, weight_fields, _scaling, _groups, _gather)

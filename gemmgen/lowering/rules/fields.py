@@ -4,6 +4,7 @@ from gemmgen.language.messages import Objection, Objections
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.rules.backends import cute_design
 from gemmgen.lowering.rules.reductions import fixed_order, whole_blocks
+from gemmgen.lowering.rules.weights import weight_depth
 from gemmgen.lowering.tiling import MICROTILE_COLUMNS, ceil_div
 from gemmgen.manifest.format import SCALE_BLOCK
 
@@ -128,6 +129,7 @@ FIELD_RULES = (
     _groups,
     _gather,
     _scaling,
+    weight_depth,
     _residency,
     _invariance,
     _alignment,

@@ -1,6 +1,6 @@
 {% set asynchronous = "cp_async" in design.target.features %}
 {% set sides = [("left", "Left", "row"), ("right", "Right", "column")] %}
-{% set sides = sides + [("up", "Left, true", "row") if design.swap_ab else ("up", "Right, true", "column")] if gated else sides %}
+{% set sides = sides + [("up", "Left, true", "row") if design.swap_ab else ("up", "Right, true", "column")] if gated and not weight else sides %}
 {% set gathered = ("left" if design.gathers[0] else "right") if design.gather %}
 // An operand in global memory: `lines` lines of `length` elements. Strides count bytes.
 struct Source {
@@ -86,7 +86,7 @@ class Pipeline {
   Work work{};  // what is left of it
   Stage filling;
 {% for side, tile, _ in sides %}
-  {{ "Gatherer" if side == gathered else "Copier<%s>" % tile }} {{ side }};
+  {{ "Gatherer" if side == gathered else "StripCopier" if weight and side == "left" else "Copier<%s>" % tile }} {{ side }};
 {% endfor %}
 
   // When nothing is left to load, zeros go to a stage that nobody will read.
@@ -94,7 +94,7 @@ class Pipeline {
     while (work.blocks <= 0 && scheduler.next(args, work)) {{ gathered ~ ".begin_tile(args, work);" if gathered else "{}" }}
     if (work.blocks == 0) ptx::let_next_kernel_start();
 {% for side, _, position in sides %}
-{% if side == gathered %}
+{% if side == gathered or (weight and side == "left") %}
     {{ side }}.aim(args, work);
 {% else %}
     {{ side }}.aim({args.{{ side }}, args.{{ side }}_ld, args.{{ side }}_batch_stride, args.{{ side }}_length, args.{{ side }}_lines}, work.{{ position }}, work);

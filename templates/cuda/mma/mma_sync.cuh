@@ -73,6 +73,10 @@ class Accumulator : public MmaSums {
   }
 
  public:
+{% if weight and weight.quantization.weight_format.has_global_scale %}
+  using GlobalScales = ::GlobalScales;
+
+{% endif %}
 {% if scales %}
   Scales scales;
 
@@ -82,6 +86,8 @@ class Accumulator : public MmaSums {
   DEVICE void multiply(Pipeline& pipeline, Stage stage, Warp warp, const Work&, int) {
 {% if scales %}
     scales.spread();
+{% elif weight %}
+    Weights weights(stage, warp);
 {% endif %}
 {% if main_loop.unrolled_depth %}
     // Given several steps, ptxas starts more of them than the registers hold.
@@ -92,7 +98,7 @@ class Accumulator : public MmaSums {
       LeftTerms left[FRAGMENTS];
       RightTerms right[MICROTILES / 2];
 #pragma unroll
-      for (int fragment = 0; fragment < FRAGMENTS; ++fragment) load(left[fragment], stage, warp.row(fragment), step);
+      for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {{ "weights.decode(fragment, step, left[fragment][0].words)" if weight else "load(left[fragment], stage, warp.row(fragment), step)" }};
 #pragma unroll
       for (int pair = 0; pair < MICROTILES / 2; ++pair) load(right[pair], stage, warp.column() + pair * 16, step);
 {% if not main_loop.unrolled_depth %}

@@ -1,3 +1,4 @@
+{% set releases = weight and main_loop.overlaps_blocks %}
 // A matrix descriptor tells wgmma where an operand lies. Its addresses and strides count 16 bytes.
 template <typename Tile>
 struct Descriptor {
@@ -74,6 +75,39 @@ class Accumulator : public MmaSums {
     }
   }
 {% else %}
+{% if weight %}
+  static constexpr int BATCHES = TILE_K / MMA_K / DECODED_STEPS;
+  u32 decoded[2][DECODED_STEPS][FRAGMENTS][4];  // one batch's MMAs read a set while the next batch fills the other
+
+  // Decodes the weights for a few MMAs and starts those, as one group, until the K block is done.
+  template <int COLUMNS>
+  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_previous" if main_loop.overlaps_blocks }}) {
+    Weights weights(stage, warp);
+    const Descriptor<Right> right(stage, warp.column());
+#pragma unroll
+    for (int batch = 0; batch < BATCHES; ++batch) {
+      const int first = batch * DECODED_STEPS;
+#pragma unroll
+      for (int step = 0; step < DECODED_STEPS; ++step)
+#pragma unroll
+        for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+          weights.decode(fragment, first + step, decoded[batch % 2][step][fragment]);
+          ptx::pin_operand(decoded[batch % 2][step][fragment]);
+        }
+      ptx::mma_fence();
+#pragma unroll
+      for (int step = 0; step < DECODED_STEPS; ++step)
+#pragma unroll
+        for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
+          ptx::mma<COLUMNS>(results(fragment), decoded[batch % 2][step][fragment], right.at(0, (first + step) * MMA_K));
+      ptx::mma_commit();
+      ptx::mma_wait<1>();
+{% if main_loop.overlaps_blocks %}
+      if (batch == 0 && has_previous) pipeline.release(previous);
+{% endif %}
+    }
+  }
+{% else %}
   // Starts the MMAs of one K block, as one group.
   template <int COLUMNS>
   DEVICE void issue(Stage stage, Warp warp) {
@@ -87,6 +121,7 @@ class Accumulator : public MmaSums {
         ptx::mma<COLUMNS>(results(fragment), left.at(fragment * 64, k), right.at(0, k));
     ptx::mma_commit();
   }
+{% endif %}
 
   DEVICE void pin_results() {
 #pragma unroll
@@ -99,9 +134,9 @@ class Accumulator : public MmaSums {
 
   // Uses the narrowest instruction that covers the width.
   template <int COLUMNS>
-  DEVICE void issue(Stage stage, Warp warp, int width) {
-    if (COLUMNS == NARROWEST || width >= COLUMNS) issue<COLUMNS>(stage, warp);
-    else if constexpr (COLUMNS > NARROWEST) issue<COLUMNS - WIDTH_STEP>(stage, warp, width);
+  DEVICE void issue(Stage stage, Warp warp, int width{{ ", Pipeline& pipeline, bool has_previous" if releases }}) {
+    if (COLUMNS == NARROWEST || width >= COLUMNS) issue<COLUMNS>(stage, warp{{ ", pipeline, has_previous" if releases }});
+    else if constexpr (COLUMNS > NARROWEST) issue<COLUMNS - WIDTH_STEP>(stage, warp, width{{ ", pipeline, has_previous" if releases }});
   }
 {% endif %}
 {% if main_loop.overlaps_blocks %}
@@ -110,6 +145,10 @@ class Accumulator : public MmaSums {
 {% endif %}
 
  public:
+{% if weight and weight.quantization.weight_format.has_global_scale %}
+  using GlobalScales = ::GlobalScales;
+
+{% endif %}
 {% if not arithmetic.promotion %}
   DEVICE Accumulator() { pin_results(); }
 
@@ -120,10 +159,12 @@ class Accumulator : public MmaSums {
 
 {% endif %}
   DEVICE void multiply(Pipeline& pipeline, Stage stage, Warp warp, const Work& work, int block) {
-    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block + 1 < work.blocks" if main_loop.looks_ahead }});
+    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block + 1 < work.blocks" if main_loop.looks_ahead }}{{ ", pipeline, block > 0" if releases }});
 {% if main_loop.overlaps_blocks %}
+{% if not releases %}
     ptx::mma_wait<1>();
     if (block > 0) pipeline.release(previous);
+{% endif %}
     previous = stage;
 {% else %}
 {% if not arithmetic.promotion %}
