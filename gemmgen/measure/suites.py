@@ -95,18 +95,26 @@ def read_suite(source: str) -> list[Case]:
         example = ",".join(_COLUMNS)
         raise UsageError(f"{source}: has no header line with the columns m, n and k, as in: {example}")
     reader = _SuiteReader(source)
+    total = _pop_total(sheets)
     for sheet in sheets:
         reader.read(sheet)
     if reader.faults:
         raise UsageError(capped(reader.faults))
-    lines, cases = list(reader.cases), list(reader.cases.values())
-    if len(cases) > 2 and fold(cases[-1].name) in ("total", "totals", "sum", "grandtotal"):
-        reader.notes[f"ignoring the row {show(cases.pop().name)}"] = lines[-1]
-    if not cases:
+    if not (cases := list(reader.cases.values())):
         raise UsageError(f"{source}: has a header but no problems")
-    for note, line in reader.notes.items():
+    for note, line in (reader.notes | total).items():
         warnings.warn(f"{source}:{line}: {note}", stacklevel=1)
     return cases
+
+
+def _pop_total(sheets: list[Sheet]) -> dict[str, int]:
+    """Remove a last row that sums up the others, and return the warning for it with its line."""
+    last = sheets[-1]
+    if last.rows and sum(len(sheet.rows) for sheet in sheets) > 2:
+        name = dict(zip(last.columns, last.rows[-1][1], strict=False)).get("name", "")
+        if fold(name) in ("total", "totals", "sum", "grandtotal"):
+            return {f"ignoring the row {show(name)}": last.rows.pop()[0]}
+    return {}
 
 
 def suite_path(source: str) -> Path:

@@ -1,7 +1,11 @@
 """A suite's columns `count` and `fields`, and how its rows become named products."""
 
+from dataclasses import fields
+
 import pytest
 
+from gemmgen.cli.measure import bench
+from gemmgen.cli.problems import Request
 from gemmgen.errors import UsageError
 from gemmgen.measure.products import list_products
 from gemmgen.measure.suites import read_suite
@@ -53,3 +57,17 @@ def test_fields_win_over_columns_and_settings_over_both(read):
 def test_a_bad_cell_is_an_error_with_its_line(read, cells, cause):
     with pytest.raises(UsageError, match=f"suite.csv:2: {cause}"):
         read(f"m,n,k,count,fields\n1,8,8,{cells}\n")
+
+
+def test_a_row_that_sums_the_counts_is_no_product(read):
+    with pytest.warns(UserWarning, match=":4: ignoring the row 'Total'"):
+        (product,) = read("name,count,m,n,k\n,3,1,8,8\n,4,2,8,8\nTotal,7,,,\n")
+    assert [*product.counts.values()] == [3, 4]
+
+
+def test_set_overrules_a_rows_field_in_any_spelling(tmp_path):
+    (path := tmp_path / "suite.csv").write_text('m,n,k,groups,fields\n8,8,8,2,"stages: 3, grouped: k"\n')
+    arguments = ["--suite", str(path), "--set", "num_stages=4", "--groups", "5"]
+    options = bench.make_context("bench", arguments).params
+    (case,) = Request(**{field.name: options[field.name] for field in fields(Request)}).read_cases()
+    assert (case.fields, case.groups) == ({"grouped": "k"}, 5)
