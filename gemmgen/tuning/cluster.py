@@ -18,7 +18,7 @@ from gemmgen.toolchain.artifact import Artifact
 from gemmgen.tuning.hosts import Equipment, HostLostError, LocalHost
 
 _CONNECT_SECONDS = 10.0
-_PLACE_SECONDS = 60.0  # for an actor to get its GPU, which another job may have taken
+_PLACE_SECONDS = 120.0  # for an actor to get its GPU, which another job may have taken
 
 
 class GpuActor:
@@ -70,8 +70,11 @@ class RemoteHost:
             need = "each node needs a free GPU, and gemmgen in the Python that runs Ray"
             raise UnavailableError(f"no worker started ({need}): {error}") from error
         if digest != resources.program_digest():
-            raise UnavailableError(f"{self._name} has another gemmgen than this machine; install the same")
-        equipment: Equipment = self._call("open")
+            raise UnavailableError("a node's gemmgen differs from this machine's; install the same on each")
+        try:
+            equipment: Equipment = self._call("open")
+        except UnavailableError as error:
+            raise UnavailableError(f"on a node of the cluster, {error}") from None
         return equipment
 
     def describe(self, device: int) -> str:

@@ -162,3 +162,7 @@ def test_a_real_cluster_loses_a_node_and_no_result(fake, nodes, monkeypatch, tmp
     invoke(*arguments, "-o", "alone", "--no-save")
     for name in ("first.yaml", "second.yaml"):
         assert Path("spread", name).read_text() == Path("alone", name).read_text()
+
+    edited = "import gemmgen.resources as r, gemmgen.cli.main as m; r.program_digest = str; m.main()"
+    refused = subprocess.run([sys.executable, "-c", edited, *command[3:]], capture_output=True, text=True)
+    assert refused.returncode == 3 and "gemmgen differs" in refused.stderr, refused.stderr
