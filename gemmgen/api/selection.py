@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmgen.api.preloaded import preloaded_artifact
-from gemmgen.completion.choice import menu_for, token_axis
+from gemmgen.completion.choice import menu_for, token_axis, with_tokens
 from gemmgen.completion.complete import complete, pose, settle
 from gemmgen.completion.tunings import covering_tunings, with_saved_tuning
 from gemmgen.errors import ScheduleError, UsageError
@@ -139,7 +139,7 @@ class WeightKernels:
 
     def key(self, tokens: int) -> Schedule:
         """Returns the completed schedule for so many tokens, without its shape."""
-        shape = _with_tokens(self._shape, self._axis, tokens)
+        shape = with_tokens(self._shape, self._axis, tokens)
         if self._menu is None or covering_tunings(self._gpu, shape, self._batch):
             return _key(replace(self._schedule, shape=shape), self._batch, self._gpu)
         if (pick := self._menu.pick(tokens)) not in self._keys:
@@ -167,11 +167,6 @@ class WeightKernels:
 
 def _shape_of(problem: CallProblem) -> Shape:
     return max(problem.m, 1), max(problem.n, 1), max(problem.k, 1)
-
-
-def _with_tokens(shape: Shape, axis: int, tokens: int) -> Shape:
-    m, n, k = shape
-    return (m, n, tokens) if axis else (tokens, n, k)
 
 
 class Selector:
@@ -202,7 +197,7 @@ class Selector:
         if schedule.shape or schedule.variants or (axis := token_axis(schedule)) is None:
             return pick_kernel(self.schedule_for(problem), batch=batch, device=device).artifact
         shape = _shape_of(problem)
-        weight = self._weight(schedule, _with_tokens(shape, axis, 1), batch, driver.device_info(device))
+        weight = self._weight(schedule, with_tokens(shape, axis, 1), batch, driver.device_info(device))
         return weight.kernel_for(shape[axis], self.compiles_ahead).artifact
 
     @property

@@ -131,6 +131,11 @@ def token_axis(schedule: Schedule) -> int | None:
     return 0 if layout.a == "row" else 2 if layout.b == "row" and not schedule.grouped else None
 
 
+def with_tokens(shape: tuple[int, int, int], axis: int, tokens: int) -> tuple[int, int, int]:
+    m, n, k = shape
+    return (m, n, tokens) if axis else (tokens, n, k)
+
+
 @lru_cache(maxsize=1024)
 def _kept_menu(workload: Workload, m: int | None) -> Menu | None:
     chosen = _menu(workload, m) if len(outlines(workload.schedule)) > MENU_SIZE else []

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gemmgen.completion.choice import token_axis
+from gemmgen.completion.choice import token_axis, with_tokens
 from gemmgen.language.names import MAX_LENGTH, name_from
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import DEFAULT_SHAPE, Schedule, Types
@@ -32,12 +32,7 @@ class SuiteProduct:
         return self.schedule if self.schedule.shape else read_schedule(self.schedule, {"shape": shape})
 
     def shape_for(self, tokens: int) -> Shape:
-        return _with_tokens(next(iter(self.counts)), self.axis, tokens)
-
-
-def _with_tokens(shape: Shape, axis: int, tokens: int) -> Shape:
-    m, n, k = shape
-    return (m, n, tokens) if axis else (tokens, n, k)
+        return with_tokens(next(iter(self.counts)), self.axis, tokens)
 
 
 def list_products(cases: Sequence[Case], settings: Mapping[str, str] | None = None) -> list[SuiteProduct]:
@@ -50,7 +45,7 @@ def list_products(cases: Sequence[Case], settings: Mapping[str, str] | None = No
             schedules[kind] = read_schedule(read_schedule({"dtype": "bf16"}, case.fields), settings)
         schedule = schedules[kind]
         shape, axis = case.shape or schedule.shape or DEFAULT_SHAPE, token_axis(schedule) or 0
-        key = schedule, case.batch_for(schedule), axis, _with_tokens(shape, axis, 1)
+        key = schedule, case.batch_for(schedule), axis, with_tokens(shape, axis, 1)
         counts.setdefault(key, Counter())[shape] += case.count
         names[key] = names.get(key) or case.name or ("" if schedule.name == Schedule.name else schedule.name)
     products = [SuiteProduct("", *key[:3], dict(sorted(shapes.items()))) for key, shapes in counts.items()]

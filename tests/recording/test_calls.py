@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import gemmgen
@@ -66,6 +67,16 @@ def test_a_row_reads_back_as_the_kernel_that_ran(built, recording, name):
     assert replace(entry.kernel, shape=None, variants=()) == replace(built[0], variants=())
     assert entry.through_matmul == (name not in ("invariant", "fixed", "shaped", "variants"))
     assert ",-" not in recording.path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("format", "options"), [("int4", {"group_size": 64, "zero_points": True}), ("nvfp4", {})]
+)
+def test_so_does_that_of_a_quantized_weight(built, recording, format, options):
+    gemmgen.matmul(empty(16, 128), gemmgen.quantize(np.ones((256, 128), np.float16), format, **options).T)
+    (product,) = recording.products()
+    assert selection.pick_kernel(product.at((16, 256, 128))).schedule == built[0]
+    assert built[0].dtype.b == format
 
 
 def test_spellings_of_one_product_share_a_row(built, recording):
