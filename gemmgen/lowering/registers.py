@@ -20,6 +20,7 @@ LOADER_OVERHEAD = 16  # for a consumer that also loads
 GATHER_OVERHEAD = 16  # for one that reads a per-element operand across its lines
 SHARING_OVERHEAD = 8  # for one that keeps track of shared tiles, or of groups
 REDUCTION_OVERHEAD = 8  # for one that reduces, and twice that if the states exceed one word in all
+MANY_BOXES = 16  # of a stage, whose coordinates overflow the few registers that a producer keeps
 MOST_BLOCKS = 4  # of an SM, that registers are rationed for
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -36,6 +37,7 @@ class Registers:
     is_tight: bool  # likely to spill
     threads: int
     blocks: int  # that an SM is meant to hold at once
+    rolls_boxes: bool  # the producer loops over a stage's boxes, where unrolling would spill
 
     @property
     def loads_whole_tiles(self) -> bool:
@@ -159,4 +161,9 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
     ):
         is_tight &= bool(design.grouped) or design.swap_ab
     taken = held * subtile_registers
-    return Registers(least, usual, at_launch, consumer, producer, held, taken, is_tight, threads, blocks)
+    # An atom holds only 16 values of fp64, whose K blocks take long enough to hide the loop.
+    has_many_boxes = design.arithmetic.words > 1 and memory.left.boxes + memory.right.boxes >= MANY_BOXES
+    rolls = has_many_boxes and producer is not None
+    return Registers(
+        least, usual, at_launch, consumer, producer, held, taken, is_tight, threads, blocks, rolls
+    )

@@ -56,3 +56,9 @@ def test_the_family_and_the_shared_memory(arch):
 def test_it_compiles_without_spills(arch, kind):
     artifact = build(read_schedule({**KINDS[kind], "arch": arch}))
     assert (artifact.manifest.arch, artifact.warnings) == (arch, ())
+
+
+@pytest.mark.parametrize("out", ["row", "col"])
+def test_dgemm_with_a_transposed_b_does_not_spill(out):
+    fields = {"dtype": "fp64", "layout": ["col", "row", out], "epilogue": "alpha * acc + beta * c[m, n]"}
+    assert build(read_schedule(fields)).warnings == ()

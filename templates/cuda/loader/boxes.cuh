@@ -44,7 +44,7 @@ class Boxes {
   // Calls visit(offset in the tile, map, x, y) for the boxes that this block fetches. Its peers take turns with it.
   template <typename Visit>
   DEVICE void for_each(int block, u32 peer, Visit visit) const {
-#pragma unroll
+#pragma unroll{{ " 1" if plan.structure.registers.rolls_boxes }}
     for (u32 first = 0; first < Tile::BOXES; first += Tile::MULTICAST) {
       const u32 box = first + peer;
       if (Tile::BOXES % Tile::MULTICAST != 0 && box >= Tile::BOXES) break;
