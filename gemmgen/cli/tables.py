@@ -32,13 +32,17 @@ _TIMES = {
 _ERRORS = ("abs error", "rel error", "worst error", "its bound")
 _RATIOS = ("rows", "geometric mean", "worst", "to first: mean", "to first: worst")
 _CHANGES = ("old us", "new us", "old ratio", "new ratio", "change", "allowed")
-_BASELINES = {  # by kind, and whether the problem has block scales
-    ("fused", False): "cuBLASLt fuses the same epilogue.",
-    ("plain", False): "* cuBLASLt cannot fuse this epilogue, so its time is that of the plain product.",
+_BASELINES = {  # by kind, and by the scales that the problem has
+    ("fused", None): "cuBLASLt fuses the same epilogue.",
+    ("plain", None): "* cuBLASLt cannot fuse this epilogue, so its time is that of the plain product.",
     (
         "plain",
-        True,
+        "block",
     ): "* Beside block scales, cuBLASLt's time is that of the plain FP8 product, which has none.",
+    (
+        "plain",
+        "weight",
+    ): "* Beside a quantized weight, cuBLASLt's time is the plain product's with 16-bit weights.",
 }
 
 
@@ -76,7 +80,7 @@ def print_rows(rows: Sequence[Row], machine: Machine, options: Options) -> None:
     for text in legend:
         console.print(text)
     for kind, text in _BASELINES.items():
-        if any(row.baseline and (row.baseline.kind, row.problem.is_block_scaled) == kind for row in rows):
+        if any(row.baseline and (row.baseline.kind, _scales(row.problem)) == kind for row in rows):
             console.print(text)
     for text in _describe_cpu(rows, machine):
         console.print(text)
@@ -148,6 +152,10 @@ def _times(row: Row, speedup: float | None) -> dict[str, str]:
     return cells
 
 
+def _scales(problem: Problem) -> str | None:
+    return "block" if problem.is_block_scaled else "weight" if problem.quantization else None
+
+
 def _errors(checks: Sequence[Check]) -> dict[str, str]:
     """Format the errors of the last check, which is the one on real numbers or the one that failed."""
     if not checks:
@@ -194,7 +202,7 @@ def _name_record(record: Record) -> dict[str, str]:
             record["batch"],
             *map(record.get, ("groups", "groups_along", "gather")),
         ),
-        "dtype": f"{inputs}{' block-scaled' * bool(record.get('scaling'))} to {record['out_dtype']}",
+        "dtype": f"{inputs}{' block-scaled' * (record.get('scaling') == 'block')} to {record['out_dtype']}",
         "acc": record["acc_dtype"],
         "layout": "{a}/{b}/{out}".format_map(record),
         **{key: record[key] for key in ("precision", "epilogue", "target")},

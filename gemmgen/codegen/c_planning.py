@@ -10,7 +10,8 @@ from gemmgen.codegen.c_expressions import RESULT_BITS, SIZE_BITS, Term, simplify
 from gemmgen.codegen.c_text import c_braces, c_comment, c_names
 from gemmgen.codegen.environment import render
 from gemmgen.language.schedule import Expr, fold
-from gemmgen.manifest.expressions import divisible, leaves
+from gemmgen.manifest import packed
+from gemmgen.manifest.expressions import divisible, leaves, product
 from gemmgen.manifest.format import (
     TENSOR_MAP_TYPES,
     Launch,
@@ -108,6 +109,20 @@ def render_planner(
     variant = _variant(manifest.variants[index], printer)
     context = {"function": function, "prefix": prefix, "comment": c_comment, "braces": c_braces}
     return render("host/variant.c.j2", variant=variant, **context).rstrip()
+
+
+def render_packer(manifest: Manifest, needs: Needs) -> str:
+    """Prints NAME_packed_size and NAME_pack, or nothing if the manifest has no quantized weight."""
+    if not (manifest.quantization and manifest.packer):
+        return ""
+    arrays = packed.plain_arrays(manifest.quantization)
+    terms = _size_terms(("n", "k", "batch")) | {"sm_count": Term("p->kernel->sm_count", 2**31)}
+    for name, text in {"packed": "packed", **{name: f"weight->{name}" for name in arrays}}.items():
+        terms[name] = Term(f"(int64_t)(uintptr_t){text}", 2**RESULT_BITS)
+    printer = _Printer(terms, {}, needs)
+    size = printer.number(product("batch", packed.STRIPS, packed.line_bytes(manifest.quantization)))
+    step = _step(manifest.packer, printer)
+    return render("host/packing.c.j2", name=manifest.name, arrays=arrays, bytes=size, step=step).rstrip()
 
 
 def print_when(condition: Expr, needs: Needs) -> str:

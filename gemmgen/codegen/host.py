@@ -6,7 +6,14 @@ from typing import Any
 
 from gemmgen.codegen.c_arguments import C_TYPES, Members, kind_of
 from gemmgen.codegen.c_expressions import RESULT_BITS, SIZE_BITS
-from gemmgen.codegen.c_planning import Needs, launches_of, print_when, render_planner, render_reader
+from gemmgen.codegen.c_planning import (
+    Needs,
+    launches_of,
+    print_when,
+    render_packer,
+    render_planner,
+    render_reader,
+)
 from gemmgen.codegen.c_text import c_braces, c_comment, c_string, wrap
 from gemmgen.codegen.environment import render
 from gemmgen.manifest.format import (
@@ -70,7 +77,7 @@ def render_launcher(manifest: Manifest, cubins: Sequence[bytes]) -> str:
         function = "plan_base" if variant is manifest.variants[-1] else f"plan_variant_{index + 1}"
         text = render_planner(function, manifest, index, paths, needs)
         variants.append({"function": function, "text": text, "when": print_when(variant.when, needs)})
-    cuda = max(module.cuda for module in manifest.modules)
+    cuda, packer = max(module.cuda for module in manifest.modules), render_packer(manifest, needs)
     text = render(
         "host/launcher.c.j2",
         **launcher_context([manifest], members, needs, cubins),
@@ -78,7 +85,8 @@ def render_launcher(manifest: Manifest, cubins: Sequence[bytes]) -> str:
         handle=handle,
         reader=reader,
         variants=variants,
-        functions=launches_of(manifest),
+        packer=packer,
+        functions=launches_of(manifest) | {each.symbol: each for each in [manifest.packer] if each},
         target=target,
         cuda=cuda,
         messages=status_messages(name, "kernel", _wrong_gpu(target), cuda),

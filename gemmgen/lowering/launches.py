@@ -8,6 +8,7 @@ from gemmgen.lowering.arrays import KernelMatrix, input_arrays, out_width, outpu
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.finishing import finishing_launch, finishing_requirements, finishing_values
 from gemmgen.lowering.grid import grid_requirements, grid_values, partials_bytes
+from gemmgen.lowering.packer import packing_launch
 from gemmgen.lowering.plan import Plan
 from gemmgen.lowering.repacking import repack_launch
 from gemmgen.lowering.sorting import sorting_launch, sorting_values
@@ -136,5 +137,6 @@ def describe(schedule: Schedule, plans: tuple[Plan, ...], modules: tuple[Module,
         schedule=to_mapping(schedule),
         modules=modules,
         variants=tuple(_variant(plan, index, conditions[index]) for index, plan in enumerate(plans)),
+        packer=packing_launch(plans[-1], len(plans) - 1),
         **{name: getattr(design.signature, name) for name in STORED_FIELDS},
     )

@@ -42,6 +42,10 @@ class Plan:
     def symbol(self) -> str:
         return self.numbered(f"{self.stem}_kernel", 0)
 
+    @property
+    def packing_symbol(self) -> str:
+        return f"{self.stem}_pack_weight"
+
     def numbered(self, name: str, index: int) -> str:
         """Returns the symbol of one of the module's kernels. The CuTe DSL ends each with its number."""
         return f"{name}_{index}" if self.design.backend == "cute" else name

@@ -11,6 +11,7 @@ from gemmgen.quantized.packing import SLICE_BYTES, STRIP_ROWS, Quantization
 BOX_ALIGNMENT = 128  # bytes, of where TMA writes
 MAP_TYPE = "fp64"  # TMA only moves the bytes, and a box holds more of them as wide elements
 PREFETCH_BYTES = 65_536  # of each block
+PACKING_THREADS = 256
 FRAGMENT_REGISTERS = 4  # that hold the left operand of one MMA
 
 
@@ -28,7 +29,7 @@ class WeightTile:
     records: int  # likewise
 
     k_major, is_gathered = True, False
-    sharers, strip_rows = 1, STRIP_ROWS
+    sharers, strip_rows, packing_threads = 1, STRIP_ROWS, PACKING_THREADS
 
     @property
     def box_strips(self) -> int:

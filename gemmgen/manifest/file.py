@@ -30,6 +30,7 @@ from gemmgen.manifest.format import (
     Value,
     VariantEntry,
 )
+from gemmgen.manifest.packed import plain_arrays
 from gemmgen.manifest.record import FILE_NAME, BuildRecord
 from gemmgen.manifest.signature import MATRICES, Signature, stored_signature
 from gemmgen.quantized.formats import FORMATS
@@ -58,7 +59,7 @@ def _document(manifest: Manifest) -> dict[str, Any]:
     if manifest.quantization:
         document["quantization"]["layout_version"] = LAYOUT_VERSION
         return document
-    del document["quantization"]
+    del document["quantization"], document["packer"]
     document["format"] = 3
     if manifest.gather or manifest.grouped == "k":
         return document
@@ -208,6 +209,9 @@ def _manifest(root: _Node) -> Manifest:
     scalars = {each.variable: SCALAR_TYPES[each.dtype] for each in signature.with_role("scalar")}
     variables |= {*signature.sizes, "sm_count", "workspace"}
     scope = _Referents(frozenset(variables), scalars, len(modules))
+    if signature.quantization:
+        known = frozenset({"n", "k", "batch", "sm_count", "packed", *plain_arrays(signature.quantization)})
+        stored["packer"] = _launch(root["packer"], _Referents(known, {}, len(modules)))
     return Manifest(
         name=root["name"].text(),
         arch=root["arch"].choice(TARGETS),

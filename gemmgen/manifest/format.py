@@ -173,3 +173,4 @@ class Manifest:
     gather: str | None = None  # "a" or "b". This, and groups along K, need format 3
     index_dtype: str = "int32"
     quantization: Quantization | None = None  # of b, which is then packed. This needs format 4
+    packer: Launch | None = None  # packs such a weight. No product makes this launch

@@ -21,3 +21,9 @@ def record_bytes(quantization: Quantization) -> Expr:
 def line_bytes(quantization: Quantization) -> Expr:
     parts = code_bytes(quantization), record_bytes(quantization), quantization.global_scale_bytes
     return round_up(fold("+", *filter(None, parts)), LINE_MULTIPLE)
+
+
+def plain_arrays(quantization: Quantization) -> list[str]:
+    """Names the arrays that a weight is packed from."""
+    optional = {"zero_points": quantization.zero_points, "global_scale": quantization.global_scale_bytes}
+    return ["codes", "scales", *(name for name, is_present in optional.items() if is_present)]

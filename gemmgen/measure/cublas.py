@@ -131,7 +131,7 @@ class Fusion:
 
 def find_fusion(problem: Problem) -> Fusion | None:
     epilogue = problem.epilogue
-    if epilogue.is_gated or problem.outputs != ("out",) or problem.is_block_scaled:
+    if epilogue.is_gated or problem.outputs != ("out",) or problem.is_block_scaled or problem.quantization:
         return None
     node, activation = epilogue.resolve(epilogue.root), None
     if isinstance(node, Apply) and node.operation in _ACTIVATIONS:

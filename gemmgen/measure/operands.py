@@ -11,12 +11,16 @@ from gemmgen.manifest.signature import INDEX, MATRICES
 from gemmgen.measure.inputs import Inputs, block_scales, distribution, group_ends, taken_lines
 from gemmgen.measure.kernels import ArrayExtent, ElementView, Queue, Type
 from gemmgen.measure.problem import MatrixStack, Problem
+from gemmgen.measure.weights import quantize_twin
+from gemmgen.quantized.packed import WeightForm
 from gemmgen.runtime import driver
 from gemmgen.runtime.device_array import DeviceArray
 from gemmgen.runtime.taken import take
 from gemmgen.runtime.views import numpy_dtype
+from gemmgen.runtime.weights import PackedWeight
 
 GUARD_BYTES = 16_384  # on each side of an array
+_TWIN = "the twin of b"  # which holds a quantized weight in A's type
 _ALIGNMENT = 1024
 _PADDED_LINE_BYTES = 16
 
@@ -107,11 +111,14 @@ class OperandSet:
     def lay_out(cls, problem: Problem, *, padded: bool) -> "OperandSet":
         """Starts at address 0. Padded lines are aligned for TMA, and padded matrices get a spare line."""
         arrays, start = {}, 0
-        for name, array in problem.arrays.items():
-            if padded and problem.signature.arrays[name].scaled:  # one kernel takes them in either order
+        twin = {_TWIN: problem.decoded.arrays["b"]} if problem.quantization else {}
+        for name, array in (problem.arrays | twin).items():
+            if (
+                padded and name not in twin and problem.signature.arrays[name].scaled
+            ):  # one kernel takes them in either order
                 array = replace(array, layout="row")
             unit = _PADDED_LINE_BYTES // array.itemsize
-            ld = (array.length // unit + 1) * unit if padded else array.length
+            ld = (array.length // unit + 1) * unit if padded and not (twin and name == "b") else array.length
             arrays[name] = Placed(array, start + GUARD_BYTES, ld, (array.lines + padded) * ld)
             start += arrays[name].size
         return cls(problem, arrays)
@@ -124,12 +131,27 @@ class OperandSet:
     def size(self) -> int:
         return sum(placed.size for placed in self.arrays.values())
 
+    @property
+    def decoded(self) -> "OperandSet":
+        """In this set, a quantized weight's twin stands in its place."""
+        arrays = dict(self.arrays)
+        if self.problem.quantization:
+            arrays["b"] = arrays.pop(_TWIN)
+        return OperandSet(self.problem.decoded, arrays)
+
     def moved(self, distance: int) -> "OperandSet":
         arrays = {name: replace(each, address=each.address + distance) for name, each in self.arrays.items()}
         return OperandSet(self.problem, arrays)
 
     def fill(self, queue: Queue, seed: int, inputs: Inputs) -> None:
         """Writes random inputs, with poison everywhere else. The values do not depend on the padding."""
+        if quantization := self.problem.quantization:
+            decoded, packed = self.decoded, self.arrays["b"]
+            decoded.fill(queue, seed, inputs)
+            queue.set_words(packed.start, packed.size, poisons(self.problem.dtype.a)[0])
+            numbers = distribution(decoded.problem, inputs, "b")
+            quantize_twin(queue, quantization, decoded.arrays["b"], packed, numbers, seed)
+            return
         for index, (name, placed) in enumerate(self.arrays.items()):
             array, role = placed.array, self.problem.signature.arrays[name].role
             queue.set_words(placed.start, placed.size, poisons(array.dtype)[0])
@@ -158,6 +180,10 @@ class OperandSet:
             shape, strides = [sizes[axis] for axis in axes], [placed.strides[axis] for axis in axes]
             arrays[name] = DeviceArray(placed.address, shape, spec.dtype, strides, device=device)
         keywords: dict[str, Any] = {name: arrays.pop(name) for name in MATRICES if name in arrays}
+        if problem.quantization:
+            keywords["b"] = PackedWeight(
+                keywords["b"].T, WeightForm(problem.quantization, *problem.shape[1:])
+            ).T
         if name := signature.gather or "":
             matrix, index = keywords[name], arrays.pop(INDEX)
             keywords[name] = (

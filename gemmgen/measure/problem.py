@@ -11,9 +11,10 @@ from gemmgen.language.numerics import complete_types, compute_type
 from gemmgen.language.schedule import DEFAULT_SHAPE, Layout, Schedule, Types
 from gemmgen.language.tree import Epilogue
 from gemmgen.manifest.signature import SOURCE_LINES, Signature, signature_of
+from gemmgen.quantized.packing import Quantization
 from gemmgen.toolchain.artifact import Artifact
 
-BaselineKind = Literal["product", "fused", "plain"]  # "plain" leaves out an epilogue or block scales
+BaselineKind = Literal["product", "fused", "plain"]  # "plain" leaves out an epilogue or any scales
 
 
 def describe_size(
@@ -43,12 +44,11 @@ class Problem:
     cuts_k: bool = False
     gather: str | None = None  # "a" or "b", which has as many lines in memory as in the product
     index_dtype: str = "int32"
+    quantization: Quantization | None = None  # of B
 
     @classmethod
     def of(cls, schedule: Schedule, batch: int = 1, name: str = "", suite: str = "") -> "Problem":
         """As in completion, the batch of a grouped schedule is its number of groups."""
-        if schedule.quantization:
-            raise UsageError(f"b: {schedule.dtype.b} is a quantized weight, which cannot be measured yet")
         return cls(
             schedule.shape or DEFAULT_SHAPE,
             complete_types(schedule),
@@ -63,6 +63,7 @@ class Problem:
             schedule.cut == "k",
             schedule.gathered,
             schedule.index_dtype or "int32",
+            schedule.quantization,
         )
 
     @property
@@ -72,7 +73,7 @@ class Problem:
     @property
     def signature(self) -> Signature:
         flags = self.is_block_scaled, "k" if self.cuts_k else bool(self.groups), self.gather, self.index_dtype
-        return signature_of(self.epilogue, self.dtype, self.layout, *flags)
+        return signature_of(self.epilogue, self.dtype, self.layout, *flags, self.quantization)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -103,10 +104,19 @@ class Problem:
         return self.signature.outputs
 
     @property
+    def decoded(self) -> "Problem":
+        """In this problem, a quantized weight has A's type."""
+        if not self.quantization:
+            return self
+        return replace(
+            self, dtype=replace(self.dtype, b=self.dtype.a, scales=(None, None)), quantization=None
+        )
+
+    @property
     def product(self) -> "Problem":
         """This problem has as many multiplications, and nothing else."""
         return replace(
-            self, epilogue=Epilogue(), is_block_scaled=False, groups=None, cuts_k=False, gather=None
+            self.decoded, epilogue=Epilogue(), is_block_scaled=False, groups=None, cuts_k=False, gather=None
         )
 
     @property

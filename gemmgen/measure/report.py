@@ -107,7 +107,7 @@ def record(row: Row) -> dict[str, Any]:
         "acc_dtype": problem.dtype.acc,
         "out_dtype": problem.out_dtype,
         "precision": problem.precision,
-        "scaling": "block" if problem.is_block_scaled else None,
+        "scaling": "block" if problem.is_block_scaled else problem.quantization and str(problem.quantization),
         **asdict(problem.layout),
         "epilogue": problem.epilogue.text,
         "target": row.label,

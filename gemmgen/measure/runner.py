@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmgen.errors import UnavailableError, UsageError
 from gemmgen.language.schedule import Schedule
-from gemmgen.measure import cpu, cublas, intervals, kernels, trial
+from gemmgen.measure import cpu, cublas, intervals, kernels, trial, weights
 from gemmgen.measure.compilers import Call, Compilers, build_call
 from gemmgen.measure.machine import describe_gpu, limit_seconds
 from gemmgen.measure.problem import Candidate, Options, Problem, Row
@@ -154,5 +154,6 @@ def support_calls(problems: Iterable[Problem], gpu: Gpu) -> list[Call]:
     sources = {kernels.support_source()}
     for problem in problems:
         sources.add(kernels.support_source(problem.is_block_scaled))
+        sources.update([weights.quantize_source()] if problem.quantization else [])
         sources.add(intervals.compare_source(problem))
     return [(compile_source, each, gpu.require_arch()) for each in sources]

@@ -31,6 +31,7 @@ def count_sets(problem: Problem, gpu: Gpu) -> int:
     arrays = problem.arrays
     inputs = problem.bytes - sum(arrays[name].bytes for name in problem.outputs)
     held = sum(array.bytes for array in arrays.values())  # with the weights of groups that have no row
+    held += problem.decoded.arrays["b"].bytes if problem.quantization else 0
     return min(math.ceil(wanted / inputs), count_copies(held, gpu), _MOST_SETS)
 
 

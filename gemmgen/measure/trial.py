@@ -70,6 +70,7 @@ def _check_halves(problem: Problem) -> None:
     multiple, n = problem.signature.n_multiple, problem.shape[1]
     if n % multiple:
         kind = "a gated epilogue with block scales" if problem.is_block_scaled else "a gated epilogue"
+        kind += " with a quantized weight" * bool(problem.quantization)
         raise UsageError(f"{kind} needs N to be a multiple of {multiple}, and it is {n}")
 
 
@@ -125,8 +126,8 @@ class _Trial:
         start = self.memory.address
         self.verifier = Verifier(queue, problem, options.seed, start + _BYSTANDER_BYTES, start + scratch)
         self.sets = [dense.moved(start + scratch + index * dense.size) for index in range(count)]
-        self.cublas_sets = list(self.sets)
-        for index, each in enumerate(self.sets if spares else ()):
+        self.cublas_sets = [each.decoded for each in self.sets]
+        for index, each in enumerate(self.cublas_sets if spares else ()):
             out = replace(whole, address=start + own + index % spares * whole.size + GUARD_BYTES)
             self.cublas_sets[index] = OperandSet(problem.product, {**each.arrays, "out": out})
 

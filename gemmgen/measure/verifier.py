@@ -79,6 +79,7 @@ class Verifier:
             if problem.cuts_rows:
                 self._assign_rows(ends)
             operands = self._gathered(inputs) if problem.gather else self._operands
+            operands = operands.decoded
             compute_reference(self._queue, operands, ends, self.sums, self.magnitudes)
             reductions.compute_reductions(
                 self._queue, self._problem, self._source, self._reference, self._states, self._rows

@@ -121,3 +121,9 @@ extern "C" __global__ void __launch_bounds__(REPACK_THREADS) {{ repack.symbol }}
 }
 {% endfor %}
 {% endif %}
+{% if weight %}
+
+// ---- Packing a weight ----
+
+{% include "cuda/repack/weight.cuh" %}
+{% endif %}

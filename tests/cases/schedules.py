@@ -58,7 +58,10 @@ CHOICES = {
 }
 
 
-SHIPPED = {name: _shipped(name) for name in sorted(shipped_schedules())}
+# Quantized weights have cases of their own, in weights.py.
+SHIPPED = {
+    name: _shipped(name) for name in sorted(shipped_schedules()) if not read_schedule(name).quantization
+}
 
 # Of the CUDA backend.
 SCHEDULES = {

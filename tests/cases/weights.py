@@ -1,15 +1,20 @@
 """Kernels for quantized weights, and checks of them that the emulator and the GPU both run."""
 
 import functools
+from ctypes import c_int32, c_int64
 
 import numpy as np
 
 import gemmgen
 from gemmgen import DeviceArray, Kernel
+from gemmgen.manifest.expressions import evaluate
+from gemmgen.manifest.packed import plain_arrays
 from gemmgen.manifest.signature import stored_signature
 from gemmgen.quantized.arrays import array_name
 from gemmgen.quantized.packing import WHOLE_ROWS
 from gemmgen.quantized.weight import plain_weight
+from gemmgen.runtime import driver
+from gemmgen.runtime.context import on_device
 from gemmgen.runtime.weights import packed_from
 from tests.cases.arrays import output
 
@@ -156,6 +161,23 @@ def every_weight(kernel: Kernel) -> None:
     _run(kernel, np.eye(k), weight, np.array([k], np.int32) if signature.grouped else None)
 
 
+def packing_on_the_device(kernel: Kernel) -> None:
+    """The kernel that C launches writes the very bytes that Python does."""
+    manifest, sizes = kernel.artifact.manifest, {"n": 21, "k": 300, "batch": 2}
+    weight = _random_weight(kernel, np.random.default_rng(0), (2, 21, 300), False)
+    expected, launch = packed_from(weight).data, manifest.packer
+    arrays = {
+        name: DeviceArray.from_numpy(getattr(weight, name)) for name in plain_arrays(manifest.quantization)
+    }
+    arrays["packed"] = DeviceArray.from_numpy(~expected)
+    known = sizes | {name: array.address for name, array in arrays.items()}
+    values = [(c_int32 if x.type == "i32" else c_int64)(evaluate(x.value, known)) for x in launch.parameters]
+    with on_device(0) as context:
+        function = context.function(kernel.artifact.cubins[launch.module], launch.symbol)
+        driver.launch(function, driver.Geometry((3, 1, 1), launch.block), values, 0)
+    np.testing.assert_array_equal(arrays["packed"].numpy(), expected)
+
+
 def checks(schedule, is_large=False):
     """Returns a schedule's checks by name. The problems end inside a tile, a strip, a slice and a group."""
     m, n, k = map(int, schedule["tile"].split("x"))
@@ -169,7 +191,7 @@ def checks(schedule, is_large=False):
     ]
     sizes += [(m, 1000, 3696), (5 * m, 40 * n, 1024), (3, 300 * n, 512)] * is_large
     found = {"x".join(map(str, each)): functools.partial(_product, each) for each in sizes}
-    return found | {"every weight": every_weight}
+    return found | {"every weight": every_weight, "packing": packing_on_the_device}
 
 
 def _product(sizes, kernel):

@@ -43,6 +43,7 @@ def bench(*arguments, status=0):
         (("--epilogue", GATED), 2 * (16 * 128 + 128 * 256 + 256 + 2 * 16 * 128) + 4 * 128, "cannot fuse"),
         (("--epilogue", TWO["epilogue"]), 2 * (16 * 128 + 128 * 256 + 256 + 2 * 16 * 256), "cannot fuse"),
         (SCALED, 16 * 128 + 128 * 256 + 4 * (16 + 2) + 2 * 16 * 256, "plain FP8 product"),
+        (("--dtype", "{a: bf16, b: int4}"), 2 * 16 * 128 + 256 * (64 + 2) + 2 * 16 * 256, "16-bit weights"),
         (("--groups", "3"), 2 * (16 * 128 + 3 * 128 * 256 + 16 * 256) + 4 * 3, "no baseline"),
         (("--groups", "20"), 2 * (16 * 128 + 16 * 128 * 256 + 16 * 256) + 4 * 20, "in 20 groups"),
     ],

@@ -23,6 +23,7 @@ def test_no_spills_or_notes(name):
     artifact = build(read_schedule(name))
     assert artifact.warnings == ()
     launched = {launch.symbol for variant in artifact.manifest.variants for launch in variant.launches}
+    launched |= {each.symbol for each in [artifact.manifest.packer] if each}
     assert {report.symbol for report in artifact.reports} == launched
 
 

@@ -422,3 +422,15 @@ def test_what_cannot_be_compared_is_refused(fake, old):
         assert "damaged" in compare(*SHAPE, status=2)
     Path("old.json").unlink()
     assert "No such file" in compare(*SHAPE, status=2)
+
+
+def test_a_quantized_weight_is_tuned_apart_from_others(fake):
+    tune("decode_int4", *SHAPE, "--set", "stages=3")
+    (tuning,) = tunings.read_tunings(tunings.tunings_path(GPU))
+    assert "bf16/int4" in tuning.describe_weight() and "groups of 128" in tuning.describe_weight()
+    gpu = describe_gpu()
+    for size, is_covered in ((128, True), (64, False)):
+        asked = read_schedule(
+            "decode_int4", {"shape": SHAPE[1], "stages": 3, "group_size": size, "arch": "sm_90a"}
+        )
+        assert (tunings.with_saved_tuning(asked, 1, gpu) != asked) == is_covered

@@ -1,9 +1,14 @@
 """The verifier's kernels through g++, judging generated kernels that run on the emulator."""
 
+import os
+from dataclasses import replace
+
 import pytest
 
 from gemmgen.measure import kernels, trial
 from gemmgen.measure.problem import Candidate, Options
+from tests.cases import weights
+from tests.cases.building import compile_for_hopper
 from tests.cases.given import scaled
 from tests.emulated.device import Emulator, emulate
 from tests.fake_gpu.checking import problem_of
@@ -54,3 +59,24 @@ def test_block_scales_of_other_types_pass(emulator, types):
 def test_generated_reductions_gathers_and_groups_pass(emulator, shape, batch, fields):
     (row,) = trial.measure(problem_of(shape, batch, **fields), [Candidate("matmul")], Options(timed=False))
     assert row.status == "ok", row.message
+
+
+@pytest.mark.parametrize(
+    "name", weights.SCHEDULES if os.environ.get("GEMMGEN_ALL_CASES") else ["int4 wide", "nvfp4 gated"]
+)
+def test_quantized_weights_pass(emulator, name):
+    schedule = weights.SCHEDULES[name]
+    candidate = Candidate(name, compile_for_hopper(schedule).artifact)
+    problem = problem_of(
+        (5, 96 if "epilogue" in schedule else 50, 200), 2 if "gather" not in schedule else 1, **schedule
+    )
+    (row,) = trial.measure(problem, [candidate], Options(timed=False))
+    assert row.status == "ok" and len(row.checks) >= 3, row.message
+
+
+def test_a_kernel_that_misreads_a_weight_fails(emulator):
+    kernel = compile_for_hopper(schedule := weights.SCHEDULES["int4 wide"]).artifact
+    source = kernel.cubins[0].replace(b"both_from(zeros[fragment], i % 2)", b"both_from(zeros[fragment], 0)")
+    candidate = Candidate("faulty", replace(kernel, cubins=(source,)))
+    (row,) = trial.measure(problem_of((5, 50, 200), **schedule), [candidate], Options(timed=False))
+    assert row.status == "wrong"

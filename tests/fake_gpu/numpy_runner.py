@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from gemmgen.measure import cublas, kernels
 from gemmgen.runtime import dispatch
 from gemmgen.runtime.taken import Taken, unwrap
 from gemmgen.runtime.views import numpy_dtype
+from gemmgen.runtime.weights import PackedWeight
 from gemmgen.toolchain import cache
 from tests.fake_gpu import arithmetic
 from tests.fake_gpu.cublas import FakeCublas, host_array
@@ -71,6 +73,8 @@ def support_work(source, symbol, geometry, parameters, sizes):
 
 
 def on_host(array):
+    if isinstance(array, PackedWeight):
+        return replace(array, data=on_host(array.data)).dequantize()
     if isinstance(array, Taken):
         lines = arithmetic.gathered(on_host(array.array), on_host(array.index))
         return lines.T if array.is_transposed else lines
@@ -101,7 +105,7 @@ class NumpyRunner(Runner):
 
     def _run(self, real, source, a, b, out, operands, stream, workspace):
         left, right, named = unwrap(a, b, operands)
-        real(source, left, right, out, named, stream, workspace)  # for its checks
+        real(*_unpacked(source, left, right), out, named, stream, workspace)  # for its checks
         if stream not in self._gpu.captures:  # a capture repeats the call that came before it
             arguments = dispatch.Arguments(source, a, b, out, operands, stream, workspace)
             with arguments.exchange.borrow():
@@ -114,9 +118,10 @@ class NumpyRunner(Runner):
             values = {name: x if isinstance(x, float) else on_host(x) for name, x in operands.items()}
             schedule = read_schedule(manifest.schedule)
             product = functools.partial(arithmetic.product, schedule.dtype, schedule.precision)
+            right = on_host(b).astype(left.dtype) if schedule.quantization else on_host(b)
             scales = (values[A_SCALES], values[B_SCALES]) if A_SCALES in values else None
             offsets, types = values.get(OFFSETS), dict(schedule.dtype.arrays, out=manifest.out.dtype)
-            acc = arithmetic.multiply(product, on_host(a), on_host(b), scales, offsets)
+            acc = arithmetic.multiply(product, on_host(a), right, scales, offsets)
             offsets = offsets if schedule.cut == "m" else None  # groups along K are a batch from here on
             results = arithmetic.apply_epilogue(schedule.dtype, schedule.epilogue, acc, values, offsets)
             for name, result in results.items():
@@ -128,6 +133,11 @@ class NumpyRunner(Runner):
         seconds = self.seconds_of(manifest, (*a.shape[:-1], b.shape[-1]) if out is None else out.shape)
         self._gpu.enqueue(stream, Enqueued(manifest.name, multiply, seconds, {"a": left.address}))
         return out
+
+
+def _unpacked(source, a, b):
+    source, b = dispatch._unpack(source, a, b)
+    return source, a, b
 
 
 def _misbehave(name):

@@ -3,9 +3,12 @@
 import pytest
 
 import gemmgen
+from gemmgen.measure import trial
+from gemmgen.measure.problem import Candidate, Options
 from gemmgen.quantized.formats import FORMATS
 from tests.cases import weights
 from tests.cases.isolation import run_checks
+from tests.fake_gpu.checking import problem_of
 
 
 @pytest.mark.parametrize("name", weights.SCHEDULES)
@@ -24,3 +27,10 @@ def test_matmul_on_tensors(device, format):
         results = [gemmgen.matmul(x, weight.T) for _ in range(3)]  # the later calls are warm
         assert (results[0] - expected).norm() < 0.005 * expected.norm()
         assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_the_verifier_and_the_timer(format):
+    problem = problem_of((16, 1000, 3696), dtype={"a": "bf16", "b": format})
+    (row,) = trial.measure(problem, [Candidate("matmul")], Options(seconds=0.01))
+    assert row.status == "ok" and row.baseline, row.message
