@@ -69,7 +69,8 @@ def _report_dropped(option: str, name: str, values: list[str]) -> None:
         return
     cause = f"{option} takes one value, and was given {' and '.join(distinct)}"
     if name == "arch":
-        raise UsageError(f"{cause}; a folder holds one chip's kernels, so run the command once for each")
+        remedy = f"run the command once for each, or build a --library with --arch {','.join(distinct)}"
+        raise UsageError(f"{cause}; a folder holds one chip's kernels, so {remedy}")
     warnings.warn(f"{cause}; only {values[-1]} is used", stacklevel=1)
 
 

@@ -57,7 +57,9 @@ class LibraryIndex:
 
     @property
     def arches(self) -> list[str]:
-        return [arch for arch in TARGETS if any(arch in product.chips for product in self.products)]
+        """Lists the oldest first, and last any that only a later gemmgen knows."""
+        held = [arch for product in self.products for arch in product.chips]
+        return list(dict.fromkeys([*(arch for arch in TARGETS if arch in held), *held]))
 
 
 _KEYS = ("format", "generator", *(each.name for each in fields(LibraryIndex)))
@@ -91,7 +93,7 @@ def read_index(text: str | bytes, file: str) -> LibraryIndex:
 
 def _product(node: _Node, kernel_count: int) -> ProductEntry:
     chips = {}
-    for arch in node["chips"].mapping():
+    for arch in node["chips"].expect(node["chips"].mapping(), "an object with at least one arch"):
         items = node["chips"][arch].items(1)
         items[-1]["when"].choice([1])
         chips[arch] = tuple(_ranges(item, kernel_count) for item in items)

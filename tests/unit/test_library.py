@@ -5,14 +5,20 @@ import json
 import shutil
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gemmgen
 from gemmgen import ArtifactError, DeviceArray, UnavailableError, UsageError
 from gemmgen.api import functions, preloaded, selection
-from gemmgen.language.reader import read_schedule
-from gemmgen.manifest.index import INDEX_FILE
+from gemmgen.completion.complete import complete
+from gemmgen.completion.contract import contract_of
+from gemmgen.language.reader import read_schedule, shipped_schedules
+from gemmgen.language.writer import to_mapping
+from gemmgen.manifest.index import INDEX_FILE, read_index
+from gemmgen.recording.recorder import recorder_for
 from gemmgen.runtime import dispatch, driver
 from gemmgen.toolchain.library import LibraryFolder
 from tests.fake_gpu.commands import build_without_compiling, invoke
@@ -132,6 +138,7 @@ def test_files_of_one_name_serve_their_own_chips_and_a_suite_gives_the_rest():
         (["other.yaml"], "name: up\ndtype: bf16\nshape: 8x8x8", "differ in their sizes"),
         (["other.yaml"], "dtype: bf16\ntile: 4096x4096x64", "other.yaml:2: tile"),
         (["other.yaml", "--arch", "80"], "dtype: e4m3\nscaling: block", "block scales need tensor cores"),
+        (["calls.CSV"], "", "is a suite, so write --suite calls.CSV"),
         (["--suite", "absent.csv"], "", "absent.csv: no such file"),
     ],
 )
@@ -210,6 +217,48 @@ def test_matmul_takes_a_kernel_only_for_the_same_product(tuned, compiled, monkey
         restart()
         gemmgen.matmul(*arrays, **options)
         assert compiled.pop(), options
+
+
+def call_with_every_feature():
+    x, w = operands(16)
+    experts = DeviceArray.empty((4, K, N), "bf16")
+    offsets, index = DeviceArray.empty((4,), "int32"), DeviceArray.empty((16,), "int64")
+    scales = DeviceArray.empty((16, K // 128), "fp16"), DeviceArray.empty((K // 128, N // 128), "fp32")
+    small = {"schedule": {"tile": "64x64x128", "scheduler": "persistent", "cluster": "1x1"}}
+    gemmgen.matmul(x, experts, epilogue="out: acc; best[m]: argmax(acc)", out_dtype="fp32", **small)
+    gemmgen.matmul(*operands(16, dtype="e4m3"), block_scales=scales, **small)
+    gemmgen.matmul(x, gemmgen.quantize(np.ones((64, K), np.float16), "int4").T, **small)
+    gemmgen.matmul(x, w, schedule="up.yaml")
+    gemmgen.grouped_matmul(gemmgen.take(x, index), experts, offsets, epilogue="swiglu", **small)
+    gemmgen.grouped_matmul(x.T, x, offsets, **small)
+
+
+def test_a_recorded_program_compiles_nothing_with_its_library(tmp_path, compiled, monkeypatch):
+    (tmp_path / "up.yaml").write_text(TUNED)
+    with monkeypatch.context() as patch:
+        patch.setenv("GEMMGEN_RECORD", path := str(tmp_path / "calls.csv"))
+        call_with_every_feature()
+        recorder_for(path).write()
+    build("--suite", "calls.csv")
+    assert len(LibraryFolder("generated/model").index.products) == 6
+    compiled.clear()
+    monkeypatch.setenv("GEMMGEN_LIBRARY", "generated/model")
+    call_with_every_feature()
+    assert not compiled
+
+
+@pytest.mark.parametrize("name", shipped_schedules())
+def test_a_tuned_schedule_is_the_same_product_as_the_one_that_it_came_from(name):
+    schedule = read_schedule(name)
+    assert contract_of(read_schedule(to_mapping(complete(schedule)))) == contract_of(schedule)
+
+
+def test_the_first_format_of_the_index_still_opens():
+    index = read_index(Path(__file__).with_name("library_format_1.json").read_bytes(), "the sample")
+    (product,) = index.products
+    assert [product.kernel_for("sm_90a", {"m": m}) for m in (16, 17)] == [0, 1]
+    assert [product.kernel_for("sm_80", {"m": m}) for m in (1, 2**20)] == [2, 8]
+    assert contract_of(read_schedule(product.schedule)) == contract_of(read_schedule({"dtype": "bf16"}))
 
 
 def edit_index(folder, change):
