@@ -33,7 +33,7 @@ def race_products(folder: Path) -> list[float]:
     """Prints and returns matmul's time over the library's, for each product and number of tokens."""
     library, ratios = gemmgen.load(folder), []
     with on_device(0) as context:
-        for product in list_products(read_suite(SUITE)):
+        for product in (x for x in list_products(read_suite(SUITE)) if not x.schedule.quantization):
             for tokens in TOKENS:
                 shape, epilogue = product.shape_for(tokens), product.schedule.epilogue
                 operands = {

@@ -1,4 +1,4 @@
-"""Times the first call of each of a Llama block's products, in a new process that has started CUDA."""
+"""Times the first call of each of a Llama block's bf16 products, in a new process that has started CUDA."""
 
 import csv
 import time
@@ -14,7 +14,7 @@ SUITE = str(Path(__file__).resolve().parents[2] / "examples/llama/products.csv")
 def main() -> None:
     lines = [line for line in Path(SUITE).read_text().splitlines() if not line.startswith("#")]
     with on_device(0):
-        for row in csv.DictReader(lines):
+        for row in (row for row in csv.DictReader(lines) if not row["fields"]):
             m, n, k = (int(row[size]) for size in "mnk")
             x, weight = DeviceArray.empty((m, k), "bf16"), DeviceArray.empty((n, k), "bf16")
             operands = (

@@ -28,7 +28,7 @@ class _ProductKernels:
             for arch in entry.chips
             for number in entry.kernels_on(arch)
         }
-        self.signature = stored_signature(next(iter(self._kernels.values())).manifest)
+        self.signature = stored_signature(self._kernels[entry.first_kernel].manifest)
 
     def artifact_for(self, problem: CallProblem) -> Artifact:
         entry, gpu = self._entry, driver.device_info(problem.device)

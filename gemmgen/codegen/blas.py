@@ -53,7 +53,7 @@ def _route(product: ProductEntry, signature: Signature) -> BlasRoute | None:
     if (
         arguments.keys() != _ARGUMENTS.get(str(product.schedule["epilogue"]))
         or ("c" in arguments and arguments["c"].dtype != out.dtype)
-        or not {a.dtype, b.dtype} <= {*TYPES}
+        or signature.quantization
         or product.sizes.get("batch", 1) > 1
     ):
         return None

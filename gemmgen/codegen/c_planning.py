@@ -39,6 +39,9 @@ class Needs:
     refusals: dict[str, int] = field(default_factory=dict)  # each message's number
     calls: set[str] = field(default_factory=set)
 
+    def refusal(self, message: str) -> int:
+        return self.refusals.setdefault(message, len(self.refusals))
+
 
 @dataclass
 class _Printer:
@@ -59,12 +62,9 @@ class _Printer:
             return "" if folded else "0"
         return self._note(expr, c_expressions.print_condition(folded, self.terms))
 
-    def refusal(self, message: str) -> int:
-        return self.needs.refusals.setdefault(message, len(self.needs.refusals))
-
     def checks(self, requirements: Sequence[Requirement]) -> list[dict[str, Any]]:
         return [
-            {"holds": holds, "message": each.message, "refusal": self.refusal(each.message)}
+            {"holds": holds, "message": each.message, "refusal": self.needs.refusal(each.message)}
             for each in requirements
             if (holds := self.condition(each.holds))
         ]
@@ -80,7 +80,7 @@ def render_reader(
 ) -> str:
     """Prints a function that copies NAME_args into a plan and checks it. `members` names each argument."""
     printer = _problem_printer(signature, members, needs)
-    nulls = {name: printer.refusal(f"{array.label} is null") for name, array in signature.arrays.items()}
+    nulls = {name: needs.refusal(f"{array.label} is null") for name, array in signature.arrays.items()}
     return render(
         "host/problem.c.j2",
         name=name,
@@ -111,18 +111,19 @@ def render_planner(
     return render("host/variant.c.j2", variant=variant, **context).rstrip()
 
 
-def render_packer(manifest: Manifest, needs: Needs) -> str:
-    """Prints NAME_packed_size and NAME_pack, or nothing if the manifest has no quantized weight."""
+def render_packer(manifest: Manifest, needs: Needs, name: str, prefix: str = "", suffix: str = "") -> str:
+    """Prints the functions that size and pack any quantized weight. Their names end in `suffix`."""
     if not (manifest.quantization and manifest.packer):
         return ""
     arrays = packed.plain_arrays(manifest.quantization)
     terms = _size_terms(("n", "k", "batch")) | {"sm_count": Term("p->kernel->sm_count", 2**31)}
-    for name, text in {"packed": "packed", **{name: f"weight->{name}" for name in arrays}}.items():
-        terms[name] = Term(f"(int64_t)(uintptr_t){text}", 2**RESULT_BITS)
+    for array, text in {"packed": "packed", **{each: f"weight->{each}" for each in arrays}}.items():
+        terms[array] = Term(f"(int64_t)(uintptr_t){text}", 2**RESULT_BITS)
     printer = _Printer(terms, {}, needs)
     size = printer.number(product("batch", packed.STRIPS, packed.line_bytes(manifest.quantization)))
     step = _step(manifest.packer, printer)
-    return render("host/packing.c.j2", name=manifest.name, arrays=arrays, bytes=size, step=step).rstrip()
+    names = {"name": name, "prefix": prefix, "suffix": suffix}
+    return render("host/packer.c.j2", **names, arrays=arrays, bytes=size, step=step).rstrip()
 
 
 def print_when(condition: Expr, needs: Needs) -> str:

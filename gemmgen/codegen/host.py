@@ -77,7 +77,7 @@ def render_launcher(manifest: Manifest, cubins: Sequence[bytes]) -> str:
         function = "plan_base" if variant is manifest.variants[-1] else f"plan_variant_{index + 1}"
         text = render_planner(function, manifest, index, paths, needs)
         variants.append({"function": function, "text": text, "when": print_when(variant.when, needs)})
-    cuda, packer = max(module.cuda for module in manifest.modules), render_packer(manifest, needs)
+    cuda, packer = max(module.cuda for module in manifest.modules), render_packer(manifest, needs, name)
     text = render(
         "host/launcher.c.j2",
         **launcher_context([manifest], members, needs, cubins),
@@ -99,6 +99,8 @@ def launcher_context(
 ) -> dict[str, Any]:
     """Returns what the shared templates need, for a file that launches these manifests."""
     variants = [variant for manifest in manifests for variant in manifest.variants]
+    launches = [launch for variant in variants for launch in variant.launches]
+    launches += [manifest.packer for manifest in manifests if manifest.packer]
     return {
         **FACTS,
         "sizes": list(dict.fromkeys(size for each in manifests for size in stored_signature(each).sizes)),
@@ -107,7 +109,7 @@ def launcher_context(
         "refusals": needs.refusals,
         "calls": needs.calls,
         "most_launches": max(len(variant.launches) for variant in variants),
-        "most_parameters": max(len(launch.parameters) for each in variants for launch in each.launches),
+        "most_parameters": max(len(launch.parameters) for launch in launches),
         "most_maps": max(map(_map_count, variants)),
         "cubins": [_rows_of_words(cubin) for cubin in cubins],
     }

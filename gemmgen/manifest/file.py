@@ -1,17 +1,15 @@
 """A manifest as JSON. Reading trusts nothing: a launcher may rely on whatever comes out."""
 
 import dataclasses
-import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar, cast, get_args
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, get_args
 
 from gemmgen.dtypes import DTYPES, INDEX_SIZES, SCALE_TYPES
 from gemmgen.errors import ArtifactError
 from gemmgen.language.schedule import Expr
 from gemmgen.language.tree import ELEMENTS, OperandKind
 from gemmgen.manifest.checksum import is_intact, with_checksum
-from gemmgen.manifest.expressions import ARITY, DIVISIONS
 from gemmgen.manifest.format import (
     FORMAT,
     FP32_SCALES,
@@ -30,6 +28,7 @@ from gemmgen.manifest.format import (
     Value,
     VariantEntry,
 )
+from gemmgen.manifest.nodes import JsonNode, print_json, read_json
 from gemmgen.manifest.packed import plain_arrays
 from gemmgen.manifest.record import FILE_NAME, BuildRecord
 from gemmgen.manifest.signature import MATRICES, Signature, stored_signature
@@ -37,11 +36,6 @@ from gemmgen.quantized.formats import FORMATS
 from gemmgen.quantized.packing import LAYOUT_VERSION, WHOLE_ROWS, Quantization
 from gemmgen.targets import TARGETS
 
-_T = TypeVar("_T")
-
-_WIDTH = 110
-_MAX_DEPTH = 200
-_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _KEYS = ("format", "generator", "build", *(each.name for each in dataclasses.fields(Manifest)))
 _SIZES = frozenset({"m", "n", "k", "batch"})
 
@@ -50,7 +44,7 @@ def to_json(manifest: Manifest, record: BuildRecord | None = None) -> str:
     document = _document(manifest)
     if record:
         document["build"] = {key: value for key, value in vars(record).items() if value is not None}
-    return _print(with_checksum(document), "") + "\n"
+    return print_json(with_checksum(document)) + "\n"
 
 
 def _document(manifest: Manifest) -> dict[str, Any]:
@@ -77,10 +71,7 @@ def from_json(text: str | bytes, file: str) -> Manifest:
 
 def read(text: str | bytes, file: str) -> tuple[Manifest, BuildRecord | None]:
     """`file` names the text in errors. Keys that this version does not know are ignored."""
-    try:
-        root = _Node(json.loads(text), file, "")
-    except (ValueError, RecursionError) as error:
-        raise ArtifactError(f"{file} is damaged: it is not JSON ({error})") from error
+    root = read_json(text, file)
     version = root["format"].integer(1)
     if version > FORMAT:
         raise ArtifactError(
@@ -93,87 +84,6 @@ def read(text: str | bytes, file: str) -> tuple[Manifest, BuildRecord | None]:
     return manifest, record
 
 
-def _print(value: Any, indent: str) -> str:
-    """Whatever fits one line gets one, and so does every expression."""
-    line = json.dumps(value)
-    inner = indent + "  "
-    if len(indent) + len(line) > _WIDTH:
-        if isinstance(value, dict):
-            rows = [f"{inner}{json.dumps(key)}: {_print(item, inner)}" for key, item in value.items()]
-            return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
-        if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
-            return "[\n" + ",\n".join(inner + _print(item, inner) for item in value) + f"\n{indent}]"
-    return line
-
-
-@dataclasses.dataclass(frozen=True)
-class _Node:
-    """Wraps a JSON value and its path in the file. Each accessor checks the value before returning it."""
-
-    value: Any
-    file: str
-    path: str
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise ArtifactError(f"{self.file} is damaged: {self.path.lstrip('.') or 'the manifest'} {problem}")
-
-    def expect(self, holds: object, wanted: str) -> Any:
-        if not holds:
-            found = "a list or object" if isinstance(self.value, list | dict) else json.dumps(self.value)[:60]
-            self.refuse(f"must be {wanted}, not {found}")
-        return self.value
-
-    def mapping(self) -> dict[str, Any]:
-        return dict(self.expect(isinstance(self.value, dict), "an object"))
-
-    def __getitem__(self, key: str) -> "_Node":
-        if key not in self.mapping():
-            self.refuse(f"has no {key!r}")
-        return _Node(self.value[key], self.file, f"{self.path}.{key}")
-
-    def items(self, least: int = 0, most: int | None = None) -> list["_Node"]:
-        count = len(self.expect(isinstance(self.value, list), "a list"))
-        if count < least or (most is not None and count > most):
-            bound = f"at least {least}" if count < least else f"at most {most}"
-            self.refuse(f"has {count} items, and must have {bound}")
-        return [_Node(item, self.file, f"{self.path}[{index}]") for index, item in enumerate(self.value)]
-
-    def triple(self, read: Callable[["_Node"], _T]) -> tuple[_T, _T, _T]:
-        x, y, z = map(read, self.items(3, 3))
-        return x, y, z
-
-    def integer(self, least: int, most: int = 2**31 - 1) -> int:
-        holds = type(self.value) is int and least <= self.value <= most
-        return int(self.expect(holds, f"an integer from {least} to {most}"))
-
-    def boolean(self) -> bool:
-        return bool(self.expect(isinstance(self.value, bool), "true or false"))
-
-    def text(self, pattern: str = _IDENTIFIER, wanted: str = "a C identifier") -> str:
-        return str(self.expect(isinstance(self.value, str) and re.fullmatch(pattern, self.value), wanted))
-
-    def choice(self, options: Collection[_T]) -> _T:
-        holds = type(self.value) in (str, int) and self.value in options
-        return cast(_T, self.expect(holds, "one of " + (", ".join(map(str, options)) or "nothing")))
-
-    def expression(self, variables: Collection[str], depth: int = 0) -> Expr:
-        if isinstance(self.value, str):
-            return str(self.expect(self.value in variables, "a variable that is defined here"))
-        if not isinstance(self.value, list):
-            return self.integer(-(2**63) + 1, 2**63 - 1)
-        if depth > _MAX_DEPTH:
-            dataclasses.replace(self, path="an expression").refuse("is nested too deeply")
-        name = self.items(1)[0].choice(ARITY)
-        arguments = self.items(1 + ARITY[name], 1 + ARITY[name])[1:]
-        if name in DIVISIONS and isinstance(arguments[1].value, int):
-            arguments[1].integer(1, 2**63 - 1)
-        return (name, *[argument.expression(variables, depth + 1) for argument in arguments])
-
-    def distinct(self, names: Sequence[str]) -> None:
-        if len(set(names)) < len(names):
-            self.refuse(f"repeats {max(names, key=names.count)!r}")
-
-
 @dataclasses.dataclass(frozen=True)
 class _Referents:
     """Holds what a variant may refer to."""
@@ -183,7 +93,7 @@ class _Referents:
     module_count: int
 
 
-def _manifest(root: _Node) -> Manifest:
+def _manifest(root: JsonNode) -> Manifest:
     operands = _operands(root["operands"])
     modules = tuple(map(_module, root["modules"].items(1)))
     root["modules"].distinct([module.cubin for module in modules])
@@ -222,7 +132,7 @@ def _manifest(root: _Node) -> Manifest:
     )
 
 
-def _groups_and_gather(root: _Node) -> dict[str, Any]:
+def _groups_and_gather(root: JsonNode) -> dict[str, Any]:
     if root["format"].value < 3:
         return {"grouped": root["grouped"].boolean(), "gather": None, "index_dtype": "int32"}
     grouped, gather = root["grouped"], root["gather"]
@@ -233,7 +143,7 @@ def _groups_and_gather(root: _Node) -> dict[str, Any]:
     }
 
 
-def _quantization(node: _Node) -> Quantization:
+def _quantization(node: JsonNode) -> Quantization:
     node["layout_version"].choice([LAYOUT_VERSION])
     format = FORMATS[node["format"].choice(FORMATS)]
     sizes: list[int | str] = [*format.group_sizes, *[WHOLE_ROWS] * format.whole_rows]
@@ -243,11 +153,11 @@ def _quantization(node: _Node) -> Quantization:
     )
 
 
-def _matrix(node: _Node) -> Matrix:
+def _matrix(node: JsonNode) -> Matrix:
     return Matrix(node["dtype"].choice(DTYPES), node["layout"].choice(("row", "col")))
 
 
-def _module(node: _Node) -> Module:
+def _module(node: JsonNode) -> Module:
     return Module(
         node["cubin"].text(r"[A-Za-z0-9_]+\.cubin", "the plain name of a .cubin file"),
         node["sha256"].text("[0-9a-f]{64}", "64 hexadecimal digits"),
@@ -255,8 +165,8 @@ def _module(node: _Node) -> Module:
     )
 
 
-def _record(node: _Node) -> BuildRecord:
-    def digests(files: _Node) -> dict[str, str]:
+def _record(node: JsonNode) -> BuildRecord:
+    def digests(files: JsonNode) -> dict[str, str]:
         if not all(re.fullmatch(FILE_NAME, name) for name in files.mapping()):
             files.refuse("must have plain file names as its keys")
         return {name: files[name].text("[0-9a-f]{64}", "64 hexadecimal digits") for name in files.mapping()}
@@ -265,7 +175,7 @@ def _record(node: _Node) -> BuildRecord:
     return BuildRecord(digests(node["generated"]), digests(node["compiled"]), stem)
 
 
-def _operands(node: _Node) -> tuple[OperandEntry, ...]:
+def _operands(node: JsonNode) -> tuple[OperandEntry, ...]:
     node.distinct([item["name"].text() for item in node.items()])
     scalars = [item["name"].text() for item in node.items() if item["kind"].value == "scalar"]
     return tuple(
@@ -280,8 +190,8 @@ def _operands(node: _Node) -> tuple[OperandEntry, ...]:
     )
 
 
-def _symbols(variants: list[_Node]) -> Iterator[str]:
-    first: dict[str, _Node] = {}
+def _symbols(variants: list[JsonNode]) -> Iterator[str]:
+    first: dict[str, JsonNode] = {}
     for variant in variants:
         for launch in variant["launches"].items():
             symbol = launch["symbol"].text()
@@ -291,7 +201,7 @@ def _symbols(variants: list[_Node]) -> Iterator[str]:
             yield symbol
 
 
-def _variant(node: _Node, scope: _Referents) -> VariantEntry:
+def _variant(node: JsonNode, scope: _Referents) -> VariantEntry:
     values = []
     for item in node["values"].items():
         name = item["name"].text("[a-z_][a-z0-9_]*", "a lower-case C identifier")
@@ -312,7 +222,7 @@ def _variant(node: _Node, scope: _Referents) -> VariantEntry:
     )
 
 
-def _launch(node: _Node, scope: _Referents) -> Launch:
+def _launch(node: JsonNode, scope: _Referents) -> Launch:
     return Launch(
         when=node["when"].expression(scope.variables),
         module=node["module"].integer(0, scope.module_count - 1),
@@ -326,7 +236,7 @@ def _launch(node: _Node, scope: _Referents) -> Launch:
     )
 
 
-def _parameter(node: _Node, scope: _Referents) -> Parameter:
+def _parameter(node: JsonNode, scope: _Referents) -> Parameter:
     kind: Any = node["type"].choice(("i32", "i64", "pointer", *SCALAR_TYPES.values(), "tensor_map"))
     value: Expr | TensorMap
     if kind == "tensor_map":
@@ -338,7 +248,7 @@ def _parameter(node: _Node, scope: _Referents) -> Parameter:
     return Parameter(node["name"].text(), kind, value)
 
 
-def _tensor_map(node: _Node, variables: Collection[str]) -> TensorMap:
+def _tensor_map(node: JsonNode, variables: Collection[str]) -> TensorMap:
     rank = len(node["sizes"].items(1, 5))
     return TensorMap(
         when=node["when"].expression(variables),

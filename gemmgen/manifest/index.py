@@ -1,6 +1,5 @@
 """A library's index, which says which manifest runs each product at each size on each chip."""
 
-import json
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -11,7 +10,7 @@ from gemmgen.errors import ArtifactError
 from gemmgen.language.schedule import Expr
 from gemmgen.manifest.checksum import is_intact, with_checksum
 from gemmgen.manifest.expressions import evaluate
-from gemmgen.manifest.file import _Node, _print
+from gemmgen.manifest.nodes import JsonNode, print_json, read_json
 from gemmgen.manifest.record import FILE_NAME
 from gemmgen.targets import TARGETS
 
@@ -40,6 +39,11 @@ class ProductEntry:
     sizes: dict[str, int]  # that its kernels were chosen for. They compute any others too
     chips: dict[str, tuple[Ranges, ...]]  # the first whose `when` holds decides, and the last always does
 
+    @property
+    def first_kernel(self) -> int:
+        """All its kernels take the same arguments, so this one can speak for them."""
+        return next(iter(self.chips.values()))[0].kernels[0]
+
     def kernel_for(self, arch: str, sizes: Mapping[str, int]) -> int:
         ranges = next(each for each in self.chips[arch] if evaluate(each.when, sizes))
         return ranges.kernels[bisect_left(ranges.limits, sizes[ranges.size])]
@@ -66,15 +70,12 @@ _KEYS = ("format", "generator", *(each.name for each in fields(LibraryIndex)))
 
 
 def index_to_json(index: LibraryIndex) -> str:
-    return _print(with_checksum({"format": FORMAT, "generator": "gemmgen", **asdict(index)}), "") + "\n"
+    return print_json(with_checksum({"format": FORMAT, "generator": "gemmgen", **asdict(index)})) + "\n"
 
 
 def read_index(text: str | bytes, file: str) -> LibraryIndex:
     """`file` names the text in errors. Keys that this version does not know are ignored."""
-    try:
-        root = _Node(json.loads(text), file, "")
-    except (ValueError, RecursionError) as error:
-        raise ArtifactError(f"{file} is damaged: it is not JSON ({error})") from error
+    root = read_json(text, file)
     if (version := root["format"].integer(1)) > FORMAT:
         raise ArtifactError(
             f"{file} has format {version}, and this gemmgen reads up to {FORMAT}; "
@@ -91,7 +92,7 @@ def read_index(text: str | bytes, file: str) -> LibraryIndex:
     return LibraryIndex(root["name"].text(), kernels, products, generated)
 
 
-def _product(node: _Node, kernel_count: int) -> ProductEntry:
+def _product(node: JsonNode, kernel_count: int) -> ProductEntry:
     chips = {}
     for arch in node["chips"].expect(node["chips"].mapping(), "an object with at least one arch"):
         items = node["chips"][arch].items(1)
@@ -101,7 +102,7 @@ def _product(node: _Node, kernel_count: int) -> ProductEntry:
     return ProductEntry(node["name"].text(), node["schedule"].mapping(), sizes, chips)
 
 
-def _ranges(node: _Node, kernel_count: int) -> Ranges:
+def _ranges(node: JsonNode, kernel_count: int) -> Ranges:
     limits, kernels = _integers(node["limits"]), _integers(node["kernels"])
     node["limits"].expect(all(low < high for low, high in pairwise(limits)), "rising")
     holds = len(kernels) == len(limits) + 1 and min(kernels) >= 0 and max(kernels) < kernel_count
@@ -109,7 +110,7 @@ def _ranges(node: _Node, kernel_count: int) -> Ranges:
     return Ranges(node["when"].expression(SIZES), node["size"].choice(SIZES), limits, kernels)
 
 
-def _integers(node: _Node) -> tuple[int, ...]:
+def _integers(node: JsonNode) -> tuple[int, ...]:
     """A server reads thousands of these before its first call, so they are checked together."""
     holds = isinstance(node.value, list) and set(map(type, node.value)) <= {int}
     return tuple(node.expect(holds, "a list of integers"))

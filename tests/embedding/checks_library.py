@@ -8,12 +8,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int64, c_size_t, c_void_p
 
 import pytest
 
 import gemmgen
-from tests.embedding import blas_rules, checks_agreement, netlib, stand_in, tools
-from tests.embedding.binding import CArray, Refused
+from tests.embedding import blas_rules, checks_agreement, checks_weights, netlib, stand_in, tools
+from tests.embedding.binding import CArray, Refused, struct_of
 from tests.embedding.checks_agreement import WORKSPACE, draw_problem, from_c, from_python
 from tests.embedding.library_binding import CLibrary
 from tests.embedding.on_emulator import emulating
@@ -25,6 +26,7 @@ SMALL = {"tile": [32, 32, 16], "mma": "simt", "stages": 2, "scheduler": "data_pa
 SMALL |= {"warp_specialization": "none", "cluster": [1, 1]}
 HOPPER = {"arch": "sm_90a", "tile": [64, 64, 64], "scheduler": "persistent", "cluster": [1, 1]}
 HOPPER |= {"warp_specialization": "cooperative", "swap_ab": False}
+DEEP_RING = {"tile": [16, 64, 128], "stages": 8}  # which takes more than 48 KiB
 SCHEDULES = [
     {
         "name": "scaled",
@@ -37,6 +39,7 @@ SCHEDULES = [
     },
     {"name": "plain", "dtype": "fp32", "shape": [64, 64, 64], **SMALL},
     {"name": "update", "dtype": "fp32", "layout": "col", "epilogue": UPDATE, **SMALL},
+    {"name": "int4", **checks_weights.SCHEDULE, **SMALL, **DEEP_RING, "mma": "mma_sync", "swap_ab": True},
 ]
 slow = pytest.mark.skipif(not os.environ.get("GEMMGEN_ALL_CASES"), reason="slow; set GEMMGEN_ALL_CASES=1")
 
@@ -69,6 +72,8 @@ def plain_problem(library, **changes):
 def check_agreement(library, seeds):
     products = gemmgen.load(library.folder)
     for name, product in products.items():
+        if library.manifests[name].quantization:  # `draw_problem` cannot draw its weight
+            continue
         launched = 0
         for seed in range(seeds):
             sizes, arrays, scalars = draw_problem(library.manifests[name], seed, 0)
@@ -102,9 +107,9 @@ def test_a_kernel_is_loaded_when_it_is_first_needed_or_on_request(library):
         library["plain"].launch(plain_problem(library))
         assert modules() == before + 1
     library.call("load_all", library.handle)
-    assert modules() == before + 4
+    assert modules() == before + 5
     library.call("load_all", library.handle)
-    assert modules() == before + 4
+    assert modules() == before + 5
 
 
 def test_a_failed_load_queues_nothing_and_is_tried_again(library):
@@ -134,11 +139,11 @@ def test_another_context_is_refused(library):
         library["plain"].launch(plain_problem(library))
 
 
-@pytest.mark.parametrize("number", [-1, 3])
+@pytest.mark.parametrize("number", [-1, 4])
 def test_an_unknown_product_is_refused(library, number):
     product = library["plain"]
     product.number = number
-    with pytest.raises(Refused, match="no product of that number; it has scaled, plain and update"):
+    with pytest.raises(Refused, match="no product of that number; it has scaled, plain, update and int4"):
         product.launch(plain_problem(library))
 
 
@@ -146,7 +151,8 @@ def test_an_unknown_product_is_refused(library, number):
     ("gpu", "message"),
     [
         ({"major": 7, "minor": 5}, "needs kernels for sm_75, and the library is for sm_80 and sm_90a"),
-        ({"major": 8, "minor": 9, "shared_bytes": 1000}, None),
+        ({"major": 8, "minor": 9, "shared_bytes": 99 << 10}, None),
+        ({"major": 8, "minor": 9, "shared_bytes": 48 << 10}, "needs kernels for sm_89"),
         ({"major": 8, "minor": 7}, "no kernels for this kind of GPU"),
         ({"major": 12, "minor": 1}, "add sm_120 to --arch"),
         ({"cuda": 12_000}, "driver is older than CUDA 13"),
@@ -166,6 +172,21 @@ def test_each_gpu_gets_its_kernels_or_a_status_that_names_them(built, gpu, messa
         with pytest.raises(Refused, match="no kernels of the product scaled for sm_80"):
             built["scaled"].launch(plain_problem(built))
         built.unload()
+
+
+def test_a_weight_is_packed_and_multiplied(library):
+    fields = "n", "k", "batch", "codes", "scales", "zero_points", "global_scale"
+    weight = struct_of([(name, c_int64) for name in fields])(40, 320, 0, A, OUT, WORKSPACE)
+    number, size = library["int4"].number, c_size_t()
+    library.call("packed_size", library.handle, number, byref(weight), byref(size))
+    assert size.value == 3 * library.manifests["int4"].quantization.line_bytes(320)
+    library.call("pack", library.handle, number, byref(weight), c_void_p(B), None)
+    launch, *parameters = stand_in.take_record()
+    assert "pack_weight" in launch and [int(x, 16) for x in parameters[:6]] == [A, OUT, WORKSPACE, B, 40, 320]
+    library["int4"].launch(plain_problem(library, n=40, k=320))
+    assert stand_in.take_record()[0].startswith("launch gemm_kernel")
+    with pytest.raises(Refused, match="no quantized weight to pack"):
+        library.call("pack", library.handle, library["plain"].number, byref(weight), c_void_p(B), None)
 
 
 def blas(transposes="NN", sizes=(40, 24, 16), alpha=2.0, beta=3.0, dtype="fp32", lds=(48, 48, 48)):
