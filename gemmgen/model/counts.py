@@ -68,6 +68,7 @@ class Counts(NamedTuple):
     # A tile.
     results: Numbers  # of the product
     operations: Numbers
+    operand_lines: Numbers  # of per-element operands, beyond those of one 16-bit residual
     stored_lines: Numbers
     copied_results: Numbers
     prompt_results: Numbers
@@ -242,7 +243,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     in_chunks = (workload.n // halves if layout.out == "row" else m) * out_size % CHUNK == 0
     out_line = np.where(is_transposed, min(LINE, FRAGMENT_ROWS * out_size), LINE)
     out_width = g.width / np.where(t.is_swapped, 1, halves)
-    matrices = sum(each.is_matrix for each in signature.with_role("operand"))
+    operand_sizes = [DTYPES[each.dtype].size for each in signature.with_role("operand") if each.is_matrix]
+    matrices = len(operand_sizes)
 
     # A wave is as high as a raster group. What L2 cannot keep is read again by each wave, or by each group.
     height, kept = np.minimum(t.raster_group, panels), workload.gpu.l2_bytes * _L2_SHARE
@@ -281,6 +283,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         stages=t.stages,
         results=results * halves,
         operations=results * _operations(epilogue, t, matrices * is_transposed),
+        operand_lines=results * (max(0, sum(operand_sizes) - 2) * family.is_asynchronous) / out_line,
         stored_lines=results * result_size / out_line * in_chunks,
         copied_results=results * np.logical_not(in_chunks),
         prompt_results=results if schedule.backend == "cute" else none,

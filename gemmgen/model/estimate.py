@@ -72,8 +72,9 @@ def _epilogues(c: Counts, w: Weights, main: Numbers) -> tuple[Numbers, Numbers]:
     store = w.store * c.stored_lines + w.copy * c.copied_results + w.narrow_piece * c.narrow_subtiles
     store = store + w.balanced_store * c.is_balanced * c.results
     compute = w.result * c.results + w.operation * c.operations
-    hidden = np.where(c.is_pingpong, main / 2 + w.tile + compute + store, store)
-    shown = w.tile + compute + w.shown_store * store + w.prompt_store * c.prompt_results
+    busy = w.tile + compute + w.operand * c.operand_lines
+    hidden = np.where(c.is_pingpong, main / 2 + busy + store, store)
+    shown = busy + w.shown_store * store + w.prompt_store * c.prompt_results
     last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1)
     last += (w.last_result + w.lone_result * c.is_lone * (1 - c.is_pingpong)) * c.results
     return _slowest(main, hidden) - main + (1 - c.is_pingpong) * shown, last

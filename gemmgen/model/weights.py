@@ -73,6 +73,7 @@ class Weights(NamedTuple):
     tile: float = 400
     result: float = 0.015  # to round and stage one
     operation: float = 0.015  # for each operation on one result
+    operand: float = 8  # for each line of per-element operands, beyond those of one 16-bit residual
     store: float = 0.7  # for each line of output that goes in chunks
     copy: float = 0.12  # for each result that is copied alone
     narrow_piece: float = 250  # for each 64 rows of a tile whose width is no whole number of lines

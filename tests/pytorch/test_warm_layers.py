@@ -10,7 +10,7 @@ pytest.importorskip("torch")
 import torch
 from torch.autograd import forward_ad
 
-from gemmgen.runtime import dispatch
+from gemmgen.runtime import dispatch, shortcuts
 from gemmgen.torch import patch
 from tests.pytorch.checking import K, M, N, assert_close, expect_products, mlp, operands, run
 
@@ -29,7 +29,8 @@ def warm_pair(device):
 
 
 @pytest.mark.parametrize("leading", [(M,), (2, M // 2), (M // 2, 2), (2, 3, M // 6)], ids=str)
-def test_a_warm_layer_gives_the_same_bits_without_the_full_checks(device, leading):
+def test_a_warm_layer_gives_the_same_bits_without_the_full_checks(device, leading, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_table", {})  # It keeps only the first few shapes of each size.
     model, x = mlp(device), operands(device, leading, grad=True)[0]
     patch(model)
 
