@@ -8,13 +8,13 @@ from gemmgen import DeviceArray, matmul
 from gemmgen.runtime import driver
 from gemmgen.runtime.context import on_device
 
-SUITE = str(Path(__file__).resolve().parents[2] / "examples/llama/products.csv")
+_EXAMPLE = Path(__file__).resolve().parents[2] / "examples/llama/products.csv"
+LINES = [line for line in _EXAMPLE.read_text().splitlines() if "int4" not in line and line[:1] != "#"]
 
 
 def main() -> None:
-    lines = [line for line in Path(SUITE).read_text().splitlines() if not line.startswith("#")]
     with on_device(0):
-        for row in (row for row in csv.DictReader(lines) if not row["fields"]):
+        for row in csv.DictReader(LINES):
             m, n, k = (int(row[size]) for size in "mnk")
             x, weight = DeviceArray.empty((m, k), "bf16"), DeviceArray.empty((n, k), "bf16")
             operands = (

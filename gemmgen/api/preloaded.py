@@ -6,7 +6,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from gemmgen.completion.contract import LIMITING_FIELDS, RUNNING_FIELDS, contract_of
+from gemmgen.completion.contract import LIMITING_FIELDS, contract_of
+from gemmgen.completion.tunings import TUNED_FIELDS
 from gemmgen.errors import UnavailableError, UsageError
 from gemmgen.language.messages import listed
 from gemmgen.language.reader import read_schedule
@@ -77,7 +78,8 @@ def _obeys(kernel: Mapping[str, Any], schedule: Schedule, sizes: Mapping[str, in
     """Says whether a kernel's completed schedule has every field that the call's own gives."""
     asked = next((each.schedule for each in schedule.variants if evaluate(each.condition, sizes)), schedule)
     given = {"alignment": "any", **to_mapping(asked)}
-    names = [name for name in ("arch", *RUNNING_FIELDS) if given.get(name, "native") != "native"]
+    # The arch "native" is as good as none, since only this GPU's kernels come here.
+    names = [name for name in ("arch", *TUNED_FIELDS) if given.get(name, "native") != "native"]
     return all(kernel.get(name) == given.get(name) for name in (*names, *LIMITING_FIELDS))
 
 

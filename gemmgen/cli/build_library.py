@@ -44,6 +44,7 @@ def build_library(
     named = [each.arch or DEFAULT_ARCH for request in requests for each in request.schedules]
     gpus = _gpus(arches or named)
     assembly = Assembly([_without_native(each) for each in requests], gpus)
+    click.echo(f"kernels to compile: {len({job.key for job in assembly.jobs})}", err=True)
     products, kernels = assembly.compile()
     problems = _compiler_warnings(products, kernels)
     if strict and problems:

@@ -4,22 +4,21 @@ import functools
 from dataclasses import replace
 
 from gemmgen.completion.complete import settle
-from gemmgen.language.fields import FIELDS
+from gemmgen.completion.tunings import TUNED_FIELDS
 from gemmgen.language.schedule import Schedule
 
-RUNNING_FIELDS = tuple(name for name, field in FIELDS.items() if field.varies and name != "shape")
-# These running fields limit what a kernel accepts or occupies, so leaving one out is a choice too.
+# These tuned fields limit what a kernel accepts or occupies, so leaving one out is a choice too.
 LIMITING_FIELDS = ("alignment", "max_sms")
 
 
 def untuned(schedule: Schedule) -> Schedule:
     """Leaves every choice of speed to completion, on any chip."""
-    free = dict.fromkeys(name for name in RUNNING_FIELDS if name not in LIMITING_FIELDS)
+    free = dict.fromkeys(name for name in TUNED_FIELDS if name not in LIMITING_FIELDS)
     return replace(schedule, arch=None, shape=None, variants=(), **free)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
 def contract_of(schedule: Schedule) -> Schedule:
     """Returns a value that is equal for all schedules that take the same arrays and compute the same."""
-    running = dict.fromkeys(RUNNING_FIELDS)
+    running = dict.fromkeys(TUNED_FIELDS)
     return replace(settle(untuned(schedule)), name=Schedule.name, arch=None, **running)  # type: ignore[arg-type]

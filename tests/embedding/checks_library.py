@@ -251,7 +251,14 @@ def linked(tmp_path, *arguments):
 
 @slow
 def test_every_kind_of_product_and_whole_menus_agree_with_python(tmp_path):
-    check_agreement(linked(tmp_path, *checks_agreement.SCHEDULES.values()), 100)
+    """The shipped schedules keep their menus. The others would have hundreds of kernels between them."""
+    sources = [
+        {"scheduler": "persistent", "cluster": [1, 1], "tile": [64, 128, 128], **each}
+        if isinstance(each, dict) and "variants" not in each
+        else each
+        for each in checks_agreement.SCHEDULES.values()
+    ]
+    check_agreement(linked(tmp_path, *sources), 100)
 
 
 @slow

@@ -94,24 +94,21 @@ def manifest_example(scratch: Path) -> list:
     return [sys.executable, "-I", "-S", script, export("mlp_up", scratch) / "mlp_up.json"]
 
 
-def cmake_example(scratch: Path) -> list:
-    run(
-        *("cmake", "-S", ROOT / "examples/cmake", "-B", scratch),
-        f"-DGEMMGEN={sys.executable};-m;gemmgen",
-        f"-DCUDA_cuda_driver_LIBRARY={libcuda()}",
-    )
+def _build_with_cmake(example: str, scratch: Path, *options: str) -> None:
+    command = f"-DGEMMGEN={sys.executable};-m;gemmgen"
+    run("cmake", "-S", ROOT / "examples" / example, "-B", scratch, command, *options)
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     run("cmake", "--build", scratch, env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)})
+
+
+def cmake_example(scratch: Path) -> list:
+    _build_with_cmake("cmake", scratch, f"-DCUDA_cuda_driver_LIBRARY={libcuda()}")
     return [scratch / "update_example"]
 
 
-def llama_example(scratch: Path, *options: str) -> list:
-    run(
-        *("cmake", "-S", ROOT / "examples/llama", "-B", scratch, *options),
-        f"-DGEMMGEN={sys.executable};-m;gemmgen",
-        f"-DCMAKE_MODULE_PATH={Path(__file__).with_name('cmake')}",
-        *(f"-DDRIVER={libcuda()}", f"-DDRIVER_INCLUDE={cuda_include()}"),
+def llama_example(scratch: Path) -> list:
+    modules = f"-DCMAKE_MODULE_PATH={Path(__file__).with_name('cmake')}"
+    _build_with_cmake(
+        "llama", scratch, modules, f"-DDRIVER={libcuda()}", f"-DDRIVER_INCLUDE={cuda_include()}"
     )
-    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-    run("cmake", "--build", scratch, env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)})
     return [scratch / "llama_block"]

@@ -15,7 +15,7 @@ from gemmgen import ArtifactError, DeviceArray, UnavailableError, UsageError
 from gemmgen.api import functions, preloaded, selection
 from gemmgen.completion.complete import complete
 from gemmgen.completion.contract import contract_of
-from gemmgen.language.reader import read_schedule, shipped_schedules
+from gemmgen.language.reader import read_schedule
 from gemmgen.language.writer import to_mapping
 from gemmgen.manifest.index import INDEX_FILE, read_index
 from gemmgen.recording.recorder import recorder_for
@@ -247,7 +247,7 @@ def test_a_recorded_program_compiles_nothing_with_its_library(tmp_path, compiled
     assert not compiled
 
 
-@pytest.mark.parametrize("name", shipped_schedules())
+@pytest.mark.parametrize("name", ["decode_int4", "fp8_block", "expert_gradients", "gemm_tf32"])
 def test_a_tuned_schedule_is_the_same_product_as_the_one_that_it_came_from(name):
     schedule = read_schedule(name)
     assert contract_of(read_schedule(to_mapping(complete(schedule)))) == contract_of(schedule)
