@@ -92,7 +92,7 @@ def _decoding_blocks(design: Design, tiling: Tiling, memory: Memory, usual: int)
     fitting = design.target.sm_shared_bytes // (memory.total + RESERVED_BYTES)
     for blocks in range(min(MOST_BLOCKS, fitting), 1, -1):
         groups = ceil_div(blocks * (tiling.consumer_warps + 1), GROUP_WARPS)
-        if (share := _share(design.target.registers // (GROUP_WARPS * WARP), groups)) >= usual:
+        if (share := _share(design.target.registers // (GROUP_WARPS * WARP), groups)) >= usual + GRANULE:
             return blocks, share
     return None
 

@@ -64,16 +64,15 @@ class Checkpoint:
             return name.removesuffix(".weight")
         return None
 
-    def _tensors_of(self, layer: str) -> dict[str, Array]:
-        """Return a layer's tensors by suffix. Those of a bare parameter follow an underscore, not a dot."""
+    def names_of(self, layer: str) -> list[str]:
+        """Name a layer's tensors. Those of a bare parameter follow an underscore, not a dot."""
         first, last = (bisect.bisect(self._names, layer + after) for after in (".", "/"))  # "/" follows "."
         beside = [layer + suffix for suffix in ("", *self._marks) if not suffix.startswith(".")]
-        names = self._names[first:last] + [name for name in beside if name in self.tensors]
-        return {name.removeprefix(layer): self.tensors[name] for name in names}
+        return self._names[first:last] + [name for name in beside if name in self.tensors]
 
     def read(self, name: str, kind: str = "Linear", *, like: Array | None = None) -> QuantizedLayer:
         """Read one layer. NumPy arrays are first moved to the library and device of `like`."""
-        found = self._tensors_of(name)
+        found = {each.removeprefix(name): self.tensors[each] for each in self.names_of(name)}
         if not found:
             raise UsageError(f"the checkpoint has no tensors for {name}")
         try:

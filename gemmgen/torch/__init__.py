@@ -14,8 +14,9 @@ from gemmgen.torch.loss import linear_cross_entropy
 from gemmgen.torch.moe import models
 from gemmgen.torch.moe.layer import experts
 from gemmgen.torch.patching import patch, unpatch
+from gemmgen.torch.quantized.loading import from_pretrained
 
-__all__ = ["experts", "linear", "linear_cross_entropy", "patch", "unpatch"]
+__all__ = ["experts", "from_pretrained", "linear", "linear_cross_entropy", "patch", "unpatch"]
 
 backend.register()
 models.register()

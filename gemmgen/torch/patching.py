@@ -10,6 +10,8 @@ from torch import nn
 from gemmgen.errors import UsageError
 from gemmgen.torch.loss_models import defer, has_other_hooks, is_causal_model, is_model, remove_hook
 from gemmgen.torch.moe.models import is_experts, module_objection
+from gemmgen.torch.quantized.converting import Quantizer
+from gemmgen.torch.quantized.modules import QuantizedModule
 from gemmgen.torch.report import Report, make_report
 from gemmgen.torch.routing import CONV1D_HOME, has_foreign_forward, is_routed, route, unroute
 from gemmgen.torch.support import is_plain, objection
@@ -28,7 +30,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    return _is_linear(module) or is_experts(module)
+    return _is_linear(module) or is_experts(module) or isinstance(module, QuantizedModule)
 
 
 def _layer_objection(layer: nn.Module) -> str:
@@ -103,16 +105,27 @@ def _fuse_losses(model: nn.Module, skipped: dict[int, str]) -> dict[str, str]:
     return reasons or {"": "it is not one of transformers' causal language models"}
 
 
-def patch(model: nn.Module, *, loss: bool = False, skip: str | Iterable[str] = ()) -> Report:
+def patch(
+    model: nn.Module,
+    *,
+    loss: bool = False,
+    weights: str | None = None,
+    group_size: int | None = None,
+    skip: str | Iterable[str] = (),
+) -> Report:
     """Route the model's linear layers and transformers' experts through gemmgen, in place.
 
     Types, parameters and hooks are kept. `skip` holds shell-style patterns. A layer is left to PyTorch if one
     matches its name or a parent's. With `loss`, a causal model of transformers that gets labels uses
-    `linear_cross_entropy`, and returns None for its logits.
+    `linear_cross_entropy`, and returns None for its logits. `weights` names a format, to which the routed
+    layers are quantized for good.
     """
     _check_model("patch", model)
     if not isinstance(loss, bool):
         raise UsageError(f"loss must be True or False, not {loss!r}")
+    if weights is None and group_size is not None:
+        raise UsageError("group_size is for quantized weights; pass a format too, as in weights='int4'")
+    quantizer = None if weights is None else Quantizer(model, weights, group_size, keeps_heads=loss)
     skipped, routed, left = _skipped(model, skip), [], {}
     for name, layer in model.named_modules():
         remove_hook(layer)
@@ -120,7 +133,11 @@ def patch(model: nn.Module, *, loss: bool = False, skip: str | Iterable[str] = (
             unroute(layer)
         if not _is_layer(layer):
             continue
-        if reason := skipped.get(id(layer)) or ("" if is_routed(layer) else _layer_objection(layer)):
+        if quantizer and id(layer) not in skipped and not _layer_objection(layer):
+            quantizer.convert(name, layer)
+        if isinstance(layer, QuantizedModule):
+            reason = ""
+        elif reason := skipped.get(id(layer)) or ("" if is_routed(layer) else _layer_objection(layer)):
             unroute(layer)
         else:
             route(layer)
@@ -130,12 +147,19 @@ def patch(model: nn.Module, *, loss: bool = False, skip: str | Iterable[str] = (
             left[name] = reason
         else:
             routed.append(name)
-    return make_report(model, routed, left, _fuse_losses(model, skipped) if loss else {})
+    return make_report(
+        model, routed, left, _fuse_losses(model, skipped) if loss else {}, quantizer.left if quantizer else {}
+    )
 
 
 def unpatch(model: nn.Module) -> None:
     """Give every layer of the model back to PyTorch, in place."""
     _check_model("unpatch", model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedModule):
+            raise UsageError(
+                f"{name or 'the model'} is quantized, which cannot be undone; load the model again"
+            )
     for layer in model.modules():
         remove_hook(layer)
         unroute(layer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from gemmgen.torch.moe.models import is_experts
+from gemmgen.torch.quantized.modules import QuantizedExperts, QuantizedModule
 
 _MOST_NAMES = 3  # printed for one reason
 
@@ -29,6 +30,8 @@ class Report:
     # For each model whose loss was to be fused, this says why it is not, or is empty if it is.
     losses: dict[str, str] = field(default_factory=dict)
     experts: tuple[str, ...] = ()  # These of the layers, routed or left, are modules of experts.
+    quantized: tuple[str, ...] = ()  # These of the routed layers have quantized weights.
+    unquantized: dict[str, str] = field(default_factory=dict)  # These were to, but do not, for these reasons.
 
     @property
     def share(self) -> float:
@@ -56,6 +59,12 @@ class Report:
             shown = ", ".join(name or "the model itself" for name in names[:_MOST_NAMES])
             more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
             lines.append(f"  PyTorch runs {shown}{more}: {reason} ({_percent(self._size(names), total)})")
+        if self.quantized or self.unquantized:
+            share = _percent(self._size(self.quantized), total)
+            lines.append(
+                f"gemmgen has quantized {len(self.quantized)} layers, which hold {share} of the weights"
+            )
+            lines += [f"  It has not quantized {name}: {reason}" for name, reason in self.unquantized.items()]
         for name, reason in self.losses.items():
             subject = f"the loss of {name or 'the model'}"
             lines.append(f"PyTorch computes {subject}: {reason}" if reason else f"gemmgen fuses {subject}")
@@ -76,7 +85,13 @@ def _hidden_size(layer: nn.Module) -> int:
     return rows * columns if known and not any(_weights(layer)) else 0
 
 
-def make_report(model: nn.Module, routed: list[str], left: dict[str, str], losses: dict[str, str]) -> Report:
+def make_report(
+    model: nn.Module,
+    routed: list[str],
+    left: dict[str, str],
+    losses: dict[str, str],
+    unquantized: dict[str, str],
+) -> Report:
     """Count each weight once. One that is tied counts as routed if any routed layer holds it."""
     modules, uncounted = dict(model.named_modules()), {id(each): name for name, each in _weights(model)}
     sizes, others = Counter[str](), {}
@@ -85,9 +100,16 @@ def make_report(model: nn.Module, routed: list[str], left: dict[str, str], losse
         for _, weight in _weights(modules[name]):
             if uncounted.pop(id(weight), None) is not None:
                 sizes[name] += weight.numel()
+    quantized = tuple(name for name in routed if isinstance(modules[name], QuantizedModule))
+    for name in quantized:
+        sizes[name] = modules[name].weight_count()
     for name, weight in _weights(model):
         if id(weight) in uncounted:
             owner = modules[name.rpartition(".")[0]]
             others[name], sizes[name] = f"{type(owner).__name__} is not a linear layer", weight.numel()
-    experts = tuple(name for name in (*routed, *left) if is_experts(modules[name]))
-    return Report(tuple(routed), left, others, dict(sizes), losses, experts)
+    experts = tuple(
+        name
+        for name in (*routed, *left)
+        if is_experts(modules[name]) or isinstance(modules[name], QuantizedExperts)
+    )
+    return Report(tuple(routed), left, others, dict(sizes), losses, experts, quantized, unquantized)

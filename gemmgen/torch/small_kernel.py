@@ -49,6 +49,7 @@ class SmallKernel:
     def source(self, target: Target) -> str:
         # A type's entry says whether the chip must round to it in software.
         stored = {dtype: dtype == "bf16" and "mma_sync" not in target.features for dtype in self._types}
+        stored.pop("e8m0", None)  # which is only ever read
         return render(
             f"{self._template}.cu",
             arch=10 * target.capability[0] + target.capability[1],

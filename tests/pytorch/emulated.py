@@ -59,6 +59,7 @@ class _Memory:
     def run(self, run, source, a, b, out, operands, stream, workspace):
         try:
             a, b, operands = unwrap(a, b, operands)
+            source, b = dispatch._unpack(source, a, b)
             given = {**operands, "out": out}
             # An output that is also an operand must stay one array.
             copies = {id(x): self.copy_of(x) for x in given.values() if isinstance(x, torch.Tensor)}

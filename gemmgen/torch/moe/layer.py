@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from gemmgen.errors import UsageError
 from gemmgen.language.messages import listed
+from gemmgen.runtime.weights import PackedWeight
 from gemmgen.torch.moe import ops, passes
 from gemmgen.torch.moe.activations import ACTIVATIONS
 from gemmgen.torch.moe.slots import MOST_EXPERTS
@@ -45,7 +46,7 @@ def _check_shapes(tensors: Tensors, activation: str) -> None:
             raise UsageError(f"{name} must have shape {(count, length)}, but has {tuple(bias.shape)}")
 
 
-def _check(tensors: Tensors, activation: str) -> None:
+def check(tensors: Tensors, activation: str) -> None:
     x, _, _, index, weights, _, _ = tensors
     if not (isinstance(activation, str) and activation in ACTIVATIONS):
         raise UsageError(f"activation must be {listed(ACTIVATIONS)}, not {activation!r}")
@@ -75,7 +76,7 @@ def experts_objection(down: Tensor, dtype: torch.dtype) -> str:
     return str(objection(down.device, dtype)) if down.numel() else "it has no weights"
 
 
-def _accept(tensors: Tensors) -> Tensors | None:
+def accept(tensors: Tensors) -> Tensors | None:
     """Return the tensors in the types that the kernels take, after autocast, or None if they take none."""
     x, gate_up, down, index, weights, gate_up_bias, down_bias = tensors
     if is_transformed() or not all([each is None or is_plain(each) for each in tensors]):
@@ -100,8 +101,8 @@ def _accept(tensors: Tensors) -> Tensors | None:
 
 def run_kernels(tensors: Tensors, activation: str) -> Tensor | None:
     """Return the layer's result, or None if gemmgen has no kernels for these tensors."""
-    _check(tensors, activation)
-    if (accepted := _accept(tensors)) is None:
+    check(tensors, activation)
+    if (accepted := accept(tensors)) is None:
         return None
     given = [each for each in accepted if each is not None]
     is_tracked = torch.is_grad_enabled() and any([each.requires_grad for each in given])
@@ -132,8 +133,8 @@ def _run_in_pytorch(tensors: Tensors, activation: str) -> Tensor:
 
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | PackedWeight,
+    down: Tensor | PackedWeight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -148,5 +149,9 @@ def experts(
     no kernel for.
     """
     tensors = x, gate_up, down, top_k_index, top_k_weights, gate_up_bias, down_bias
+    if isinstance(gate_up, PackedWeight) or isinstance(down, PackedWeight):
+        from gemmgen.torch.quantized.experts import quantized_experts, stored  # which imports this module
+
+        return quantized_experts(x, stored("gate_up", gate_up), stored("down", down), tensors[3:], activation)
     result = run_kernels(tensors, activation)
     return _run_in_pytorch(tensors, activation) if result is None else result

@@ -44,7 +44,7 @@ def _class_activation(kind: Any, curve: type, has_gate: bool) -> str:
     return _CURVES.get(curve.__name__, ("", ""))[has_gate] if curve.__module__ in _CURVE_HOMES else ""
 
 
-def _activation(module: nn.Module) -> str:
+def activation_of(module: nn.Module) -> str:
     """Return the name of the module's activation, or an empty string if `experts` has none like it."""
     act_fn = getattr(module, "act_fn", None)
     curve = nn.SiLU if act_fn is nn.functional.silu else type(act_fn)
@@ -54,15 +54,19 @@ def _activation(module: nn.Module) -> str:
     return "" if "_apply_gate" in module.__dict__ else name
 
 
+def weight_names(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if _has_gate(module) else "up_proj", "down_proj"
+
+
 def _parameters(module: nn.Module) -> tuple[Any, ...]:
     """Return the two weights and the two biases, as the module holds them."""
-    first = "gate_up_proj" if _has_gate(module) else "up_proj"
+    first = weight_names(module)[0]
     weights = getattr(module, first, None), getattr(module, "down_proj", None)
     biases = (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     return *weights, *biases
 
 
-def _structure_objection(module: nn.Module, activation: str, parameters: tuple[Any, ...]) -> str:
+def _kind_objection(module: nn.Module, activation: str, parameters: tuple[Any, ...]) -> str:
     if getattr(module, "has_post_expert_norm", False):
         return "it normalizes each expert's result"
     if not activation:
@@ -70,18 +74,29 @@ def _structure_objection(module: nn.Module, activation: str, parameters: tuple[A
     for number, tensor in enumerate(parameters):
         if (tensor is not None or number < 2) and not (isinstance(tensor, Tensor) and is_plain(tensor)):
             return f"its weights are not plain dense tensors ({type(tensor).__name__})"
-    return experts_objection(parameters[1], parameters[1].dtype)
+    return ""
+
+
+def structure_objection(module: nn.Module) -> str:
+    """Return why gemmgen cannot run the module on any device and in any type, or an empty string."""
+    return _kind_objection(module, activation_of(module), _parameters(module))
+
+
+def _objection(module: nn.Module, activation: str, parameters: tuple[Any, ...]) -> str:
+    return _kind_objection(module, activation, parameters) or experts_objection(
+        parameters[1], parameters[1].dtype
+    )
 
 
 def module_objection(module: nn.Module) -> str:
     """Return why gemmgen cannot run the module as it is now, or an empty string."""
-    return _structure_objection(module, _activation(module), _parameters(module))
+    return _objection(module, activation_of(module), _parameters(module))
 
 
 def run_experts(module: nn.Module, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
     """Return the module's result, or None to leave the call to transformers."""
-    activation, parameters = _activation(module), _parameters(module)
-    if _structure_objection(module, activation, parameters) or is_exporting():
+    activation, parameters = activation_of(module), _parameters(module)
+    if _objection(module, activation, parameters) or is_exporting():
         return None
     gate_up, down, gate_up_bias, down_bias = parameters
     if x.dtype is not down.dtype and not torch._C._is_any_autocast_enabled():

@@ -1,0 +1,63 @@
+"""This module quantizes a model's layers in place, for `patch`."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import nn
+
+from gemmgen.errors import UsageError
+from gemmgen.quantized.formats import format_named
+from gemmgen.runtime.weights import quantize
+from gemmgen.torch.loss_models import is_causal_model
+from gemmgen.torch.moe.models import activation_of, is_experts, structure_objection, weight_names
+from gemmgen.torch.quantized.modules import QuantizedExperts, QuantizedLinear
+from gemmgen.torch.support import is_plain
+
+
+class Quantizer:
+    def __init__(self, model: nn.Module, format: str, group_size: int | None, keeps_heads: bool) -> None:
+        """A group size must suit every layer, so it cannot be a layer's K."""
+        self._format, self._group_size = format_named(format).name, group_size
+        if group_size is not None and group_size not in (sizes := format_named(format).group_sizes):
+            raise UsageError(
+                f"{format} takes a group_size of {' or '.join(map(str, sizes))}, not {group_size!r}"
+            )
+        self.left: dict[str, str] = {}
+        self._holders = Counter(id(each) for module in model.modules() for each in module.parameters(False))
+        causal = (each for each in model.modules() if keeps_heads and is_causal_model(each))
+        self._heads = {id(each.get_output_embeddings()) for each in causal}
+
+    def _objection(self, layer: nn.Module, names: Iterable[str]) -> str:
+        if is_experts(layer) and (reason := structure_objection(layer)):
+            return reason
+        for weight in (getattr(layer, name) for name in names):
+            if (
+                not (is_plain(weight) and weight.is_floating_point() and weight.itemsize > 1)
+                or weight.is_meta
+            ):
+                return "its weight is not a plain tensor of real numbers"
+            if not isinstance(weight, nn.Parameter):
+                return "its weight is computed from other parameters"
+            if self._holders[id(weight)] > 1:
+                return "its weight is tied to another module's, which would keep its memory"
+        return "the fused loss needs its weight as it is" if id(layer) in self._heads else ""
+
+    def convert(self, name: str, layer: nn.Module) -> None:
+        """Quantize a layer on its device, or else note why it stays as it is."""
+        names = weight_names(layer) if is_experts(layer) else ("weight",)
+        if reason := self._objection(layer, names):
+            self.left[name] = reason
+            return
+        is_transposed = layer.is_transposed if is_experts(layer) else not isinstance(layer, nn.Linear)
+        tensors = {each: getattr(layer, each).detach() for each in names}
+        try:
+            weights = {
+                each: quantize(x.mT if is_transposed else x, self._format, group_size=self._group_size)
+                for each, x in tensors.items()
+            }
+        except UsageError as error:
+            raise UsageError(f"cannot quantize {name or 'the model'}: {error}") from None
+        if is_experts(layer):
+            QuantizedExperts.adopt(layer, weights, activation_of(layer))
+        else:
+            QuantizedLinear.adopt(layer, weights["weight"])

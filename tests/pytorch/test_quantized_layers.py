@@ -1,0 +1,157 @@
+"""`patch(weights=...)`, and `experts` with packed weights."""
+
+import copy
+import pickle
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+
+import gemmgen
+from gemmgen import UsageError
+from gemmgen.torch import experts, patch, unpatch
+from gemmgen.torch.quantized.decoding import decode
+from gemmgen.torch.quantized.forms import as_weight, form_text
+from tests.pytorch.test_backend import slow_on_a_cpu
+
+
+def small_model(device, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(200, 52), nn.ReLU(), nn.Linear(52, 24)).to(device, torch.bfloat16)
+
+
+def twin_of(model, plain):
+    """Give the plain model the quantized one's weights."""
+    for layer, other in zip(model.modules(), plain.modules(), strict=True):
+        for name, form in getattr(layer, "forms", {}).items():
+            weight = as_weight(getattr(layer, name).data, form).dequantize("bf16")
+            getattr(other, name).data = weight.mT if getattr(other, "is_transposed", False) else weight
+    return plain
+
+
+def assert_near(found, expected, error=0.01):
+    assert found.dtype is expected.dtype and found.shape == expected.shape
+    assert (found.float() - expected.float()).norm() <= error * expected.float().norm()
+
+
+@pytest.fixture
+def products(monkeypatch, device):
+    """List whether each product had a packed weight."""
+    from gemmgen.runtime import dispatch
+
+    seen, run = [], dispatch.run
+
+    def spy(source, a, b, *others):
+        seen.extend([b.form.quantization.format] if isinstance(b, gemmgen.PackedWeight) else [])
+        return run(source, a, b, *others)
+
+    monkeypatch.setattr(dispatch, "run", spy)
+    return seen
+
+
+def test_a_quantized_model_has_its_twin_s_results_and_gradients(device, products):
+    model = small_model(device)
+    report = patch(model, weights="int4")
+    assert report.quantized == report.routed == ("0", "2") and report.sizes == {"0": 200 * 52, "2": 52 * 24}
+    assert "has quantized 2 layers, which hold 100%" in str(report)
+    twin, x = twin_of(model, small_model(device)), torch.randn(2, 3, 200, dtype=torch.bfloat16, device=device)
+    results = []
+    for each in (model, twin):
+        y = each(leaf := x.clone().requires_grad_())
+        results.append((y, *torch.autograd.grad(y.square().sum(), (leaf, each[0].bias))))
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected)
+    with torch.no_grad():
+        assert torch.equal(model(x), results[0][0])
+        with torch.autocast(device, torch.bfloat16):
+            assert torch.equal(model(x.float()), results[0][0])
+        assert products == ["int4"] * 6
+        assert_near(model.float()(x.float()), twin.float()(x.float()))  # which no kernel takes
+
+
+def test_it_compiles_whole(device, backend):
+    slow_on_a_cpu(device)
+    patch(model := small_model(device), weights="int4")
+    x = torch.randn(6, 200, dtype=torch.bfloat16, device=device, requires_grad=True)
+    found, expected = torch.compile(model, backend=backend, fullgraph=True)(x), model(x)
+    assert_near(found, expected)
+    assert_near(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, expected)))
+
+
+def test_it_is_copied_saved_and_loaded(device):
+    models = [small_model(device, seed) for seed in (0, 1, 2)]
+    for model, size in zip(models, (128, 128, 256), strict=True):
+        patch(model, weights="int4", group_size=size)
+    x = torch.randn(6, 200, dtype=torch.bfloat16, device=device)
+    models[1].load_state_dict(state := models[0].state_dict())
+    for other in (
+        models[1],
+        copy.deepcopy(models[0]),
+        pickle.loads(pickle.dumps(models[0])).cpu().to(device),
+    ):
+        assert torch.equal(other(x), models[0](x))
+    assert bytes(state["2.weight_form"].tolist()) == b"layout 1 int4 128 bf16 symmetric 24 52"
+    with pytest.raises(RuntimeError, match=r"2\.weight is layout 1 int4 128 .* but layout 1 int4 256"):
+        models[2].load_state_dict(state)  # these bytes have the very same shape
+    with pytest.raises(RuntimeError, match=r"0\.weight is not quantized in the state dict"):
+        models[1].load_state_dict(small_model(device).state_dict())
+
+
+def test_what_is_left_and_what_is_refused(device):
+    model = nn.ModuleDict(
+        {"words": nn.Embedding(9, 8), "head": nn.Linear(8, 9), "a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
+    )
+    model.head.weight = model.words.weight
+    for message, options in {
+        "not 'int3'": {"weights": "int3"},
+        "group_size of 64, not 128": {"weights": "nf4", "group_size": 128},
+        "pass a format too": {"group_size": 128},
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            patch(model, **options)
+    report = patch(model.to(device), weights="nf4", skip="b")
+    assert report.quantized == ("a",) and "tied" in report.unquantized["head"] and [*report.left] == ["b"]
+    assert patch(model).quantized == ("a",)
+    with pytest.raises(UsageError, match="a is quantized, which cannot be undone"):
+        unpatch(model)
+    model.b.weight.data[0, 0] = torch.inf
+    with pytest.raises(UsageError, match="cannot quantize b: weight holds an infinity"):
+        patch(model, weights="nf4")
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("int8", {"zero_points": True, "group_size": 32}), ("nvfp4", {}), ("e4m3", {"group_size": 150})],
+)
+def test_the_decoding_kernel_is_exact(device, format, options):
+    weight = gemmgen.quantize(torch.randn(2, 21, 150, device=device), format, **options)
+    assert torch.equal(decode(weight.data, form_text(weight.form), torch.bfloat16), weight.dequantize("bf16"))
+
+
+@pytest.mark.parametrize(("activation", "packs_down"), [("swiglu", True), ("gpt_oss", False)])
+def test_experts(device, products, backend, activation, packs_down):
+    slow_on_a_cpu(device)
+    torch.manual_seed(0)
+    x, gate_up, down, bias = (
+        torch.randn(shape, dtype=torch.bfloat16, device=device) / 4
+        for shape in ((5, 64), (3, 64, 64), (3, 64, 32), (3, 64))
+    )
+    weights, index = torch.rand(5, 3, device=device).topk(2)
+    first, second = gemmgen.quantize(gate_up, "mxfp4"), gemmgen.quantize(down, "mxfp4")
+    twins = first.dequantize("bf16"), second.dequantize("bf16")
+
+    def run(x, gate_up=first, down=second if packs_down else twins[1]):
+        return experts(x, gate_up, down, index, weights, activation=activation, down_bias=bias)
+
+    expected = run(x, *twins)
+    assert_near(run(x), expected)
+    assert products == ["mxfp4"] * (1 + packs_down)
+    assert_near(torch.compile(run, backend=backend, fullgraph=True)(x), expected)
+    if not packs_down:
+        x.requires_grad_()
+        assert_near(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (run(x), run(x, *twins))))
+    with pytest.raises(UsageError, match="not transposed"):
+        run(x, first.mT)
