@@ -107,6 +107,9 @@ REFUSALS = {
     "split cannot follow groups or a gather along K": lambda: grouped_matmul(
         empty(8, 8, dtype="fp32").T, empty(8, 8, dtype="fp32"), ends(), precision="split"
     ),
+    "TMA cannot fetch gate and up": lambda: gemmgen.compile(
+        {"dtype": "fp32", "grouped": "k", "epilogue": "swiglu", "warp_specialization": "cooperative"}
+    ),
     "would need gather: a": lambda: gemmgen.compile("gemm_bf16")(taken(), empty(8, 8).T),
     r"so b must be gemmgen.take\(array, index\)$": lambda: gradients(empty(8, 8)),
     "build one with index_dtype: int64": lambda: gradients(taken(index=DeviceArray.zeros(8, np.int64))),

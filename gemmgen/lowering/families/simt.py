@@ -114,5 +114,6 @@ def _check_gate(design: Design) -> Objections:
     elif share % least:
         need = f"gate and up need a multiple of {least} along N for each warp, not {share}"
         yield "warps", f"{need}; tile: [128, 128, 16] with [4, 2] would work"
-    if design.loader == "tma" and design.layout.b == "row":
+    # Groups along K read B as row-major, whatever its layout.
+    if design.loader == "tma" and not design.oriented(design.k_major)[1]:
         yield "warp_specialization", "TMA cannot fetch gate and up from a row-major B for simt; use none"
