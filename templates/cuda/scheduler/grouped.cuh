@@ -12,8 +12,8 @@ class Scheduler {
   DEVICE static u32 tiles(const Arguments& args, u32 rows) { return cuts(rows) * args.{{ "tiles_down" if swapped else "tiles_across" }}; }
 
  public:
-  // Moves on to the group that has the next tile.
-  DEVICE void search(const Arguments& args) {
+  // Moves on to the group that has the next tile, or only by one window towards it.
+  DEVICE void search(const Arguments& args, bool is_one_step = false) {
     if ((passed = ptx::count_lanes(tile >= tiles_through)) < 32 || window.first + 32 >= args.groups) return;
     const Offsets offsets{args.offsets, args.offsets_step, args.groups, args.{{ "columns" if swapped else "rows" }}};
     u32 own, total = ptx::shuffle(tiles_through, 31);
@@ -24,7 +24,7 @@ class Scheduler {
       tile -= total;
       window.advance(smaller(offset, offsets.limit));
       total = ptx::sum_lanes(own = tiles(args, window.end - window.start));
-    } while (tile >= total && window.first + 32 < args.groups);
+    } while (!is_one_step && tile >= total && window.first + 32 < args.groups);
     tiles_through = scan(own, [](u32 x, u32 y) { return x + y; });
     passed = ptx::count_lanes(tile >= tiles_through);
   }
