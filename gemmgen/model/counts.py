@@ -60,6 +60,8 @@ class Counts(NamedTuple):
     scales: Numbers
     stage_lines: Numbers
     copied_lines: Numbers
+    gathered_runs: Numbers
+    k_group_requests: Numbers
     overhang_lines: Numbers
     requests: Numbers
     misses: Numbers  # of those, the ones that wait for DRAM
@@ -209,6 +211,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
     stage_lines = left.lines + right.lines
     left_requests, right_requests = left.requests / t.across, right.requests / t.down  # of one block
+    gathers = oriented(t, (schedule.gather == "a", schedule.gather == "b"))
+    gathered_runs = gathers[0] * left.lines / left.run + gathers[1] * right.lines / right.run
     rows, read_lines, short_sums = t.rows, t.read_elements * lines, none
     family = FAMILIES[str(schedule.mma)]
     if family.is_asynchronous:
@@ -275,6 +279,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         scales=_scales(t) if schedule.scaling else none,
         stage_lines=stage_lines,
         copied_lines=t.is_copied * stage_lines,
+        gathered_runs=(1 - t.is_copied) * gathered_runs * LINE,
+        k_group_requests=(left_requests + right_requests) * (schedule.cut == "k"),
         overhang_lines=overhang * lines + past_k * stage_lines,
         requests=left_requests + right_requests,
         misses=left_requests / (1 + across * t.across / _FOLLOWERS)

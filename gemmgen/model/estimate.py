@@ -58,6 +58,8 @@ def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tup
         requests * (w.request + w.crowded_request * is_crowded),
         c.misses * (w.miss + w.crowded_miss * is_crowded + w.balanced_miss * c.is_balanced * (c.waves > 1)),
         requests * c.busy * w.l2,
+        w.k_group_request * c.k_group_requests,
+        w.gathered_run * c.gathered_runs,
     )
     latency = w.latency + w.multicast_latency * c.is_multicast + w.grouped_latency * c.is_grouped
     latency = latency / np.maximum(c.stages - 1, 1)

@@ -30,6 +30,8 @@ class Weights(NamedTuple):
     copied_line: float = 0.6  # for each line that is loaded without TMA
     intake: float = 1  # for each line that reaches an SM
     multicast_intake: float = 0.1  # further, in a cluster that shares lines
+    k_group_request: float = 1.2  # the least for each line that an SM asks for, with groups along K
+    gathered_run: float = 3.3  # for each run of adjacent bytes that a producer fetches through an index
     overhang: float = 2  # further, for each that lies past the matrix
     handover: float = 100  # of a stage, through both its barriers
     latency: float = 900  # of a load, which the ring's other stages must cover
