@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import re
 
 import pytest
 
@@ -27,19 +28,26 @@ from tests.cases.running import run_case, seed_of
 from tests.cases.schedules import CHOICES, SCHEDULES
 from tests.emulated.device import SM_COUNT
 
+EVERYTHING = bool(os.environ.get("GEMMGEN_ALL_CASES"))
+COVERED_FAMILIES = [family for family in FIELDS if EVERYTHING or not family.startswith("indexed_")]
+
 
 def sample():
-    """Every eighth of the pairs' schedules, if plain or fused, and any that adds a value to its family."""
+    """Every eighth of the pairs' schedules, if plain or fused, and any that adds a value to its family.
+
+    Of those with gathers or groups along K it takes two for each MMA, which between them use every loader.
+    """
     names = [name for name in list(CHOICES)[::8] if not name.startswith(("reducing_", "indexed_"))]
+    names += [name for name in CHOICES if re.match(r"indexed_\w+-00[12]", name)]
     seen = {(CHOICES[name]["family"], item) for name in names for item in CHOICES[name].items()}
     for name, choice in CHOICES.items():
-        if new := {(choice["family"], item) for item in choice.items()} - seen:
+        new = {(choice["family"], item) for item in choice.items()} - seen
+        if new and choice["family"] in COVERED_FAMILIES:
             seen |= new
             names.append(name)
     return [name for name in SCHEDULES if name not in CHOICES] + sorted(names)
 
 
-EVERYTHING = bool(os.environ.get("GEMMGEN_ALL_CASES"))
 EMULATED = list(SCHEDULES) if EVERYTHING else sample()
 # The chips' defaults and the shipped schedules add only their sizes to the others, and are the slowest.
 # Reductions change neither the loads nor the main loop.
@@ -79,14 +87,14 @@ def test_each_choice_is_what_gets_built():
         assert Design.of(complete(read_schedule(file_form(choice)))) == design_of(choice)
 
 
-@pytest.mark.parametrize("family", FIELDS)
+@pytest.mark.parametrize("family", COVERED_FAMILIES)
 def test_every_value_is_emulated(family):
     choices = [CHOICES[name] for name in EMULATED if name in CHOICES and CHOICES[name]["family"] == family]
     for name, values in FIELDS[family].items():
         assert {choice[name] for choice in choices} == set(values), name
 
 
-@pytest.mark.parametrize("family", FIELDS)
+@pytest.mark.parametrize("family", COVERED_FAMILIES)
 def test_no_legal_schedule_has_a_pair_that_is_not_covered(family):
     """Tries each missing pair in random company, which shares nothing with the search that gave it up."""
     covered = {pair for choice in covering_choices(family) for pair in pairs_of(choice)}

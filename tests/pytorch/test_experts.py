@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import weakref
 
 import pytest
@@ -18,6 +19,8 @@ from gemmgen.torch import experts
 from gemmgen.torch.moe import ops, slots
 from gemmgen.torch.moe.activations import ACTIVATIONS
 from tests.pytorch.checking import assert_close, expect_products, in_fp64, with_gradients
+
+slow = pytest.mark.skipif(not os.environ.get("GEMMGEN_ALL_CASES"), reason="slow; set GEMMGEN_ALL_CASES=1")
 
 # Sizes repeat, because each new kernel takes time to build.
 TOKENS, HIDDEN, INNER, EXPERTS, TOP_K = 12, 32, 16, 4, 2
@@ -165,13 +168,14 @@ def test_pytorch_computes_float64(device, activation):
         assert_right(tensors, index, activation, roundings=1e-9)
 
 
-def test_lopsided_routing_and_no_tokens(device, poisoned):
-    tensors, index = layer(device)
+@pytest.mark.parametrize("count", [EXPERTS, pytest.param(128, marks=slow)])
+def test_lopsided_routing_and_no_tokens(device, poisoned, count):
+    tensors, index = layer(device, sizes=(TOKENS, HIDDEN, INNER, count, TOP_K))
     index[:] = torch.tensor([0, 1])
     _, _, of_gate_up, of_down, _ = assert_right(tensors, index)
     assert of_down[:2].all() and not of_gate_up[2:].any() and not of_down[2:].any()
 
-    tensors, index = layer(device, sizes=(0, *SMALL[1:]))
+    tensors, index = layer(device, sizes=(0, HIDDEN, INNER, count, TOP_K))
     out, of_x, of_gate_up, of_down, of_weights = with_gradients(routed, tensors, index, "swiglu")
     assert (out.shape, of_x.shape, of_weights.shape) == ((0, HIDDEN), (0, HIDDEN), (0, TOP_K))
     assert not of_gate_up.any() and not of_down.any()

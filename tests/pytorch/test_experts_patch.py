@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 
@@ -16,10 +17,10 @@ import torch
 import transformers
 
 from gemmgen.torch import patch, unpatch
+from gemmgen.torch.moe import passes
 from gemmgen.torch.moe.importing import when_imported
 from tests.pytorch.checking import assert_close, expect_products, with_gradients
-from tests.pytorch.test_backend import slow_on_a_cpu
-from tests.pytorch.test_experts import EXPERTS, HIDDEN, INNER, TOKENS, TOP_K, layer
+from tests.pytorch.test_experts import EXPERTS, HIDDEN, INNER, TOKENS, TOP_K, layer, slow
 
 VOCABULARY = 50
 _SHARED = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY}
@@ -38,9 +39,9 @@ MODELS = {
 NAME = "model.layers.0.mlp.experts"
 
 
-def make(device, kind="qwen3_moe", implementation="eager", **options):
+def make(device, kind="qwen3_moe", implementation="eager"):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SHARED | MODELS[kind] | options)
+    config = transformers.AutoConfig.for_model(kind, **_SHARED | MODELS[kind])
     model = transformers.AutoModelForCausalLM.from_config(
         config, experts_implementation=implementation, attn_implementation="eager", dtype=torch.bfloat16
     )
@@ -108,13 +109,23 @@ def test_experts_train_under_gemmgens_backend(device, backend, launches):
     assert_close(found, expected, roundings=0)
 
 
-def test_a_block_trains_under_gemmgens_backend(device, backend, launches):
-    slow_on_a_cpu(device)
-    block, x = make(device).model.layers[0].mlp, layer(device)[0][0][None]
-    expected = with_gradients(lambda x, *_: block(x), [x, *block.parameters()])
-    patch(block)
-    compiled = torch.compile(block, backend="gemmgen", fullgraph=True)
-    assert_close(with_gradients(lambda x, *_: compiled(x), [x, *block.parameters()]), expected, roundings=8)
+@slow
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("is_patched", [True, False], ids=["patched", "chosen"])
+def test_a_model_trains_and_generates_under_gemmgens_backend(device, launches, kind, is_patched):
+    """In fp32, the fused epilogues' roundings change no token's experts."""
+    eager, model = (
+        make(device, kind, each).float() for each in ("eager", "eager" if is_patched else "gemmgen")
+    )
+    if is_patched:
+        patch(model)
+    model.forward = torch.compile(model.forward, backend="gemmgen", fullgraph=True)
+    with mock.patch.object(passes, "sort", wraps=passes.sort) as sort:
+        assert_close(train(model, device), train(eager, device), roundings=0.01)
+        found, written = generate(model, device), generate(eager, device)
+    assert torch.equal(found.sequences, written.sequences)
+    assert_close(found.logits, written.logits, roundings=0.01)
+    assert sort.call_count == 1 + 3 and len(launches)
 
 
 def test_the_report_skip_and_unpatch(device):
@@ -155,18 +166,13 @@ def test_under_autocast_the_result_has_the_inputs_type(device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "reason"),
-    [
-        (
-            "qwen3_moe",
-            {"hidden_act": "mish"},
-            "Qwen3MoeExperts has an activation or a gate that gemmgen lacks",
-        ),
-        ("gpt_oss", {"swiglu_limit": 1.0}, "GptOssExperts has an activation or a gate that gemmgen lacks"),
-    ],
+    ("kind", "name", "value"), [("qwen3_moe", "act_fn", torch.nn.Mish()), ("gpt_oss", "limit", 1.0)]
 )
-def test_other_experts_are_left_to_transformers(device, kind, options, reason):
-    model, chosen = (make(device, kind, each, **options) for each in ("eager", "gemmgen"))
+def test_other_experts_are_left_to_transformers(device, kind, name, value):
+    model, chosen = (make(device, kind, each) for each in ("eager", "gemmgen"))
+    for each in (model, chosen):
+        setattr(each.get_submodule(NAME), name, value)
+    reason = f"{type(model.get_submodule(NAME)).__name__} has an activation or a gate that gemmgen lacks"
     expected = run_module(model.get_submodule(NAME), device)
     assert patch(model).left == {NAME: reason}
     with expect_products(0):
