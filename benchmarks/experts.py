@@ -23,7 +23,7 @@ from torch import Tensor
 
 import gemmgen
 from benchmarks.fused import activate, difference
-from benchmarks.loss import COMPILED, EAGER, GEMMGEN, MOST_ERROR, Step, race, release, usage_of
+from benchmarks.loss import COMPILED, EAGER, GEMMGEN, MOST_ERROR, Step, print_kernels, race, release, usage_of
 from benchmarks.reductions import ROTATION_BYTES, Results, Tensors, normal
 from gemmgen.api.selection import Selector
 from gemmgen.language.reader import read_schedule
@@ -188,21 +188,6 @@ def race_products(call: Step, tensors: Tensors, tries: Mapping[str, Any], second
         for label, taken in race(launchers, [{}] * PRODUCT_CALLS, seconds).items():
             print(f"  {taken * 1e6:9,.1f} us  {notes[label]}", flush=True)
     return is_right
-
-
-def print_kernels(call: Step, tensors: Tensors) -> None:
-    """Print the kernels in order. Where two overlap, the first is charged."""
-    call(**tensors)
-    with torch.profiler.profile() as profile:
-        call(**tensors)
-        torch.cuda.synchronize()
-    events, end = (
-        [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA],
-        0.0,
-    )
-    for event in sorted(events, key=lambda each: each.time_range.end):
-        print(f"    {event.time_range.end - max(event.time_range.start, end):9,.1f} us  {event.name[:100]}")
-        end = event.time_range.end
 
 
 def host_seconds(call: Step, tensors: Tensors) -> float:
