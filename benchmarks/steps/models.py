@@ -91,9 +91,15 @@ def experts() -> Step:
     return Step(block.train(), forward, True)
 
 
-def decode(batch: int, is_graphed: bool) -> Step:
-    config = transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=8)
-    model = _make(transformers.AutoModelForCausalLM, config, "cached")
+def decoder(layers: int) -> Any:
+    config = transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=layers)
+    return _make(transformers.AutoModelForCausalLM, config, "cached")
+
+
+def decode(batch: int, is_graphed: bool, model: Any = None) -> Step:
+    """The model gets new caches. By default it is a new `decoder` of 8 layers."""
+    model = decoder(8) if model is None else model
+    config = model.config
     shape = batch, config.num_key_value_heads, _CONTEXT + 1, config.head_dim
     for layer in model.model.layers:
         for name in ("keys", "values"):

@@ -8,12 +8,14 @@ For example, this unpacks each quantized layer on the GPU:
 """
 
 import bisect
+import contextlib
 import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from gemmgen.errors import UsageError
+from gemmgen.quantized import saved
 from gemmgen.quantized.arrays import Array, type_of
 from gemmgen.quantized.files import TensorFiles, read_json
 from gemmgen.quantized.layer import LayerTensors, QuantizedLayer
@@ -102,9 +104,13 @@ def _config_of(folder: Path) -> dict[str, object]:
             own = {"quant_method": method} | read_json(folder / file)
             # Where the two agree, the writer's own is kept, since config.json may have sorted `dynamic`.
             config = own | {key: value for key, value in config.items() if own.get(key) != value}
-    if not config:
-        raise UsageError(f"{path} has no quantization_config, so this is not a quantized checkpoint")
-    return config
+    if config:
+        return config
+    # `save_pretrained` writes no such config for a model that gemmgen has quantized.
+    with contextlib.suppress(UsageError):
+        if any(name.endswith(saved.MARKS[0]) for name in TensorFiles(folder)):
+            return {"quant_method": saved.METHOD}
+    raise UsageError(f"{path} has no quantization_config, so this is not a quantized checkpoint")
 
 
 def open_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:

@@ -21,7 +21,7 @@ _BYTES = ("uint8",)
 _EXPONENTS = ("uint8", "e8m0")
 
 
-def _slots(arrays: NumPyArrays, words: Array, bits: int = 4, high_first: bool = False) -> Array:
+def split_words(arrays: NumPyArrays, words: Array, bits: int = 4, high_first: bool = False) -> Array:
     """Spread the words of the last axis into one byte for each slot."""
     data = arrays.view(words, "uint8")
     if bits == 8:
@@ -94,7 +94,7 @@ def read_gptq(
         # Adding the whole word back undoes that. Other writers cannot store a zero point of 0.
         zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
     permutation = _permutation(tensors, ".g_idx", k, size) if has_groups else None
-    codes, zeros = _slots(arrays, words.T, bits)[:, :k], _slots(arrays, zeros, bits)[:, :n]
+    codes, zeros = split_words(arrays, words.T, bits)[:, :k], split_words(arrays, zeros, bits)[:, :n]
     return _integer_layer(arrays, bits, size, codes, scales.T, zeros.T, permutation)
 
 
@@ -102,7 +102,7 @@ def read_awq(tensors: LayerTensors, group_size: int) -> QuantizedLayer:
     """AWQ packs both codes and zero points along N. A word holds the columns 0, 2, 4, 6, 1, 3, 5 and 7."""
 
     def unpack(words: Array) -> Array:
-        slots = _slots(tensors.arrays, words).reshape(len(words), -1, 2, 4)
+        slots = split_words(tensors.arrays, words).reshape(len(words), -1, 2, 4)
         return slots.swapaxes(-1, -2).reshape(len(words), -1).T
 
     words = tensors.take(".qweight", _WORDS, ["K", "N / 8"])
@@ -125,17 +125,19 @@ def read_compressed_integers(
     zeros = permutation = None
     if not symmetric:
         zeros = tensors.take(".weight_zero_point", _WORDS, [_words(n, bits), scales.shape[1]])
-        zeros = _slots(arrays, zeros.T, bits)[:, :n].T
+        zeros = split_words(arrays, zeros.T, bits)[:, :n].T
     if activation_order or ".weight_g_idx" in tensors:
         permutation = _permutation(tensors, ".weight_g_idx", k, size)
-    return _integer_layer(arrays, bits, size, _slots(arrays, words, bits)[:, :k], scales, zeros, permutation)
+    return _integer_layer(
+        arrays, bits, size, split_words(arrays, words, bits)[:, :k], scales, zeros, permutation
+    )
 
 
 def _e2m1_tensors(
     tensors: LayerTensors, suffix: str, scale_types: tuple[str, ...], group_size: int
 ) -> tuple[Array, Array]:
     """Return the codes and scales of a 4-bit float format. The low half of a byte has the even k."""
-    codes = _slots(tensors.arrays, tensors.take(suffix, _BYTES, ["N", "K / 2"]))
+    codes = split_words(tensors.arrays, tensors.take(suffix, _BYTES, ["N", "K / 2"]))
     n, k = codes.shape
     return codes, tensors.take(".weight_scale", scale_types, [n, group_count(k, group_size)])
 
@@ -168,7 +170,7 @@ def read_gpt_oss(tensors: LayerTensors) -> QuantizedLayer:
     """
     blocks = tensors.take("_blocks", _BYTES, ["experts", "N", "K / 32", 16])
     scales = tensors.take("_scales", _EXPONENTS, blocks.shape[:3])
-    codes = _slots(tensors.arrays, blocks).reshape(*blocks.shape[:2], -1)
+    codes = split_words(tensors.arrays, blocks).reshape(*blocks.shape[:2], -1)
     return QuantizedLayer(plain_weight(codes, "mxfp4", scales))
 
 
@@ -210,7 +212,7 @@ def read_nf4(tensors: LayerTensors) -> QuantizedLayer:
     if tuple(tensors.take(".weight.quant_map", ("fp32",), [16]).tolist()) != NF4:
         raise UsageError("weight.quant_map is not the NF4 table")
     # bnb_4bit_quant_storage lets the bytes pose as any type.
-    codes = _slots(tensors.arrays, tensors.take(".weight", None, ["N * K / 2", 1]), high_first=True)
+    codes = split_words(tensors.arrays, tensors.take(".weight", None, ["N * K / 2", 1]), high_first=True)
     if (count := math.prod(codes.shape)) != n * k:
         raise UsageError(f"weight holds {count} codes, but its quant_state gives the shape {[n, k]}")
     scales = _nf4_scales(tensors, state, n * k // size)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gemmgen.errors import UsageError
-from gemmgen.quantized import layouts
+from gemmgen.quantized import layouts, saved
 from gemmgen.quantized.formats import FORMATS, either
 from gemmgen.quantized.layer import LayerTensors, QuantizedLayer
 from gemmgen.quantized.settings import Settings
@@ -221,6 +221,11 @@ def _block_fp8(config: Settings) -> Recipe:
     return Recipe([(_any_layer, partial(layouts.read_block_fp8, block_rows=rows))], skips)
 
 
+def _saved(config: Settings) -> Recipe:
+    """Each of gemmgen's own layers describes itself."""
+    return Recipe([(_any_layer, saved.read_saved)], _matching([]))
+
+
 @dataclass(frozen=True)
 class QuantMethod:
     recipe: Callable[[Settings], Recipe]
@@ -235,4 +240,5 @@ METHODS = {
     "modelopt": QuantMethod(_modelopt, (".weight_scale", ".weight_scale_2")),
     "bitsandbytes": QuantMethod(_bitsandbytes, (".weight.absmax", ".weight.quant_map")),
     "fp8": QuantMethod(_block_fp8, (".weight_scale_inv", "_scale_inv")),
+    saved.METHOD: QuantMethod(_saved, saved.MARKS),
 }

@@ -12,9 +12,11 @@ from torch import nn
 
 import gemmgen
 from gemmgen import UsageError
+from gemmgen.quantized.formats import FORMATS
 from gemmgen.torch import experts, patch, unpatch
 from gemmgen.torch.quantized.decoding import decode
 from gemmgen.torch.quantized.forms import as_weight, form_text
+from gemmgen.torch.quantized.modules import QuantizedLinear
 from tests.pytorch.test_backend import slow_on_a_cpu
 
 
@@ -72,32 +74,79 @@ def test_a_quantized_model_has_its_twin_s_results_and_gradients(device, products
         assert_near(model.float()(x.float()), twin.float()(x.float()))  # which no kernel takes
 
 
-def test_it_compiles_whole(device, backend):
-    slow_on_a_cpu(device)
+@pytest.mark.parametrize("name", ["default", "gemmgen"])
+def test_it_compiles_whole(device, backend, launches, name):
+    if name == "gemmgen":
+        slow_on_a_cpu(device)
     patch(model := small_model(device), weights="int4")
     x = torch.randn(6, 200, dtype=torch.bfloat16, device=device, requires_grad=True)
-    found, expected = torch.compile(model, backend=backend, fullgraph=True)(x), model(x)
+    compiled = torch.compile(model, backend=backend if name == "default" else name, fullgraph=True)
+    found, expected = compiled(x), model(x)
     assert_near(found, expected)
     assert_near(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, expected)))
+    assert bool(launches) == (name == "gemmgen")  # which takes the products of the backward pass
+
+
+def test_a_call_without_a_kernel_keeps_no_decoded_weight_for_its_gradient():
+    patch(model := small_model("cpu").double(), weights="int4")
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+        model[0](x := torch.ones(200, dtype=torch.float64, requires_grad=True)).sum().backward()
+    assert sizes == [model[0].weight.nbytes]
+    assert_near(x.grad, as_weight(model[0].weight.data, model[0].forms["weight"]).dequantize("fp64").sum(0))
 
 
 def test_it_is_copied_saved_and_loaded(device):
     models = [small_model(device, seed) for seed in (0, 1, 2)]
     for model, size in zip(models, (128, 128, 256), strict=True):
         patch(model, weights="int4", group_size=size)
-    x = torch.randn(6, 200, dtype=torch.bfloat16, device=device)
+    x, address = torch.randn(6, 200, dtype=torch.bfloat16, device=device), models[1][0].weight.data_ptr()
     models[1].load_state_dict(state := models[0].state_dict())
+    assert models[1][0].weight.data_ptr() == address
     for other in (
         models[1],
         copy.deepcopy(models[0]),
         pickle.loads(pickle.dumps(models[0])).cpu().to(device),
     ):
         assert torch.equal(other(x), models[0](x))
-    assert bytes(state["2.weight_form"].tolist()) == b"layout 1 int4 128 bf16 symmetric 24 52"
-    with pytest.raises(RuntimeError, match=r"2\.weight is layout 1 int4 128 .* but layout 1 int4 256"):
+    with pytest.raises(RuntimeError, match=r"2\.weight: it is 24 x 52 of int4 in groups of 128.* of 256"):
         models[2].load_state_dict(state)  # these bytes have the very same shape
-    with pytest.raises(RuntimeError, match=r"0\.weight is not quantized in the state dict"):
+    with pytest.raises(RuntimeError, match=r"0\.weight: the model's is quantized"):
         models[1].load_state_dict(small_model(device).state_dict())
+    del state["0.quantized_weight.scales"]
+    with pytest.raises(RuntimeError, match=r"0\.weight: the tensor scales is missing"):
+        models[1].load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_s_state_dict_loads_exactly(format):
+    layers = [nn.Linear(131, 5), nn.Linear(131, 5)]
+    for layer in layers:
+        patch(layer, weights=format)
+    layers[1].load_state_dict(layers[0].state_dict())
+    assert torch.equal(layers[0].weight, layers[1].weight)
+
+
+def test_a_state_dict_of_version_1_loads():
+    """Never change this state dict. Every release must read it."""
+    form = b"""{"version": 1, "format": "int4", "shape": [2, 3], "group_size": 128, "block_rows": 1, """
+    form += b""""zero_points": true, "input_order": true}"""
+    arrays = {
+        "form": torch.tensor(list(form), dtype=torch.uint8),
+        "codes": torch.tensor([[0x21, 0x03], [0xF0, 0x08]], dtype=torch.uint8),
+        "scales": torch.tensor([[1.0], [0.5]]),
+        "zero_points": torch.tensor([[0], [8]], dtype=torch.uint8),
+        "input_order": torch.tensor([2, 0, 1], dtype=torch.int32),
+    }
+    state, layer = {f"quantized_weight.{name}": x for name, x in arrays.items()}, nn.Linear(3, 2, bias=False)
+    weight = gemmgen.quantize(torch.ones(2, 3), "int4", zero_points=True)
+    QuantizedLinear.adopt(layer, weight, torch.arange(3, dtype=torch.int32))
+    layer.load_state_dict(state)
+    assert layer(torch.eye(3, dtype=torch.float64)).T.tolist() == [[2, 3, 1], [3.5, 0, -4]]
+    torch.testing.assert_close(dict(layer.state_dict()), state, rtol=0, atol=0)
+    state["quantized_weight.form"][12] += 1
+    with pytest.raises(RuntimeError, match="version is 2, but gemmgen reads only 1"):
+        layer.load_state_dict(state)
 
 
 def test_what_is_left_and_what_is_refused(device):
@@ -118,8 +167,11 @@ def test_what_is_left_and_what_is_refused(device):
     with pytest.raises(UsageError, match="a is quantized, which cannot be undone"):
         unpatch(model)
     model.b.weight.data[0, 0] = torch.inf
-    with pytest.raises(UsageError, match="cannot quantize b: weight holds an infinity"):
-        patch(model, weights="nf4")
+    assert "holds an infinity" in patch(model, weights="nf4").unquantized["b"]
+    with pytest.raises(UsageError, match=r"takes 8 features .* has the shape \[2, 9\]"):
+        model.a(torch.ones(2, 9, device=device))
+    with pytest.raises(UsageError, match=r"floating-point numbers, not torch\.int8"):
+        model.a(torch.ones(2, 8, device=device).to(model.a.weight.dtype))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """transformers' models, loaded from quantized checkpoints and quantized by `patch`."""
 
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from gemmgen.quantized.files import TensorFiles
 from gemmgen.quantized.rounding import round_to_nearest
 from gemmgen.torch import from_pretrained, patch
 from tests.pytorch.test_backend import slow_on_a_cpu
+from tests.pytorch.test_block_layers import in_blocks
 from tests.pytorch.test_quantized_layers import assert_near, twin_of
 from tests.quantized.helpers import SAMPLE_NAMES, SAMPLES, Q
 
@@ -71,20 +73,59 @@ def as_gpt_oss(name, weight):
     return {f"{name}_blocks": blocks, f"{name}_scales": plain.scales}, plain.dequantize("bf16").mT
 
 
-def checkpoint_and_twin(kind, folder, **options):
-    tensors, stored = saved(make(kind, **options), folder / "twin"), {}
+def reordered(name, weight):
+    """Every layer has an order of its own, but a gate's halves share theirs, as they do their inputs."""
+    seed = zlib.crc32(name.replace("w3", "w1").encode())
+    order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
+    groups = order.argsort() // 32
+    order = groups.argsort(stable=True)
+    plain, (parts, _) = round_to_nearest(weight[:, order], "int4", group_size=32), compress(name, weight)
+    parts[f"{name}_packed"] = nibbles(plain.codes[:, order.argsort()]).view(torch.int32)
+    parts |= {f"{name}_scale": plain.scales, f"{name}_g_idx": groups.int()}
+    return parts, plain.dequantize("bf16")[:, order.argsort()]
+
+
+def as_blocks(name, weight):
+    codes, scales, values = in_blocks(weight)
+    return {name: codes, f"{name}_scale_inv": scales}, values.bfloat16()
+
+
+MOE = EXPERTS | {"num_experts": 3, "moe_intermediate_size": 32}
+WIDE = {"hidden_size": 256, "moe_intermediate_size": 128, "initializer_range": 0.03}
+# Each has a kind of model, its sizes, what quantizes a weight, the config, and the count of quantized layers.
+CHECKPOINTS = {
+    "llama": ("llama", {}, compress, COMPRESSED, 7),
+    "mixtral": ("mixtral", MOE, compress, COMPRESSED, 5),
+    "qwen3_moe": ("qwen3_moe", MOE, compress, COMPRESSED, 5),
+    "gpt_oss": ("gpt_oss", MOE, as_gpt_oss, {"quant_method": "mxfp4"}, 1),
+    "activation_order": ("mixtral", MOE | {"intermediate_size": 64}, reordered, COMPRESSED, 5),
+    "block_fp8": (
+        "qwen3_moe",
+        MOE | WIDE,
+        as_blocks,
+        {"quant_method": "fp8", "weight_block_size": [128] * 2},
+        5,
+    ),
+}
+
+
+def checkpoint_and_twin(case, folder):
+    kind, options, quantize, config, _ = CHECKPOINTS[case]
+    tensors, stored = saved(make(kind, **options), folder), {}
     for name, weight in tensors.items():
-        if kind == "gpt_oss" and name.endswith("_proj"):
-            parts, tensors[name] = as_gpt_oss(name, weight)
-        elif kind != "gpt_oss" and "layers" in name and weight.ndim == 2:  # routers too
-            parts, tensors[name] = compress(name, weight)
-        else:
-            parts = {name: weight}
+        parts = {name: weight}
+        if (
+            name.endswith("_proj") if kind == "gpt_oss" else "layers" in name and weight.ndim == 2
+        ):  # routers too
+            parts, tensors[name] = quantize(name, weight)
         stored |= parts
-    twin = transformers.AutoModelForCausalLM.from_pretrained(write(folder / "twin", tensors, None))
-    return write(
-        folder / "twin", stored, {"quant_method": "mxfp4"} if kind == "gpt_oss" else COMPRESSED
-    ), twin
+    twin = transformers.AutoModelForCausalLM.from_pretrained(write(folder, tensors, None))
+    return write(folder, stored, config), twin
+
+
+def change(folder, function):
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    return write(folder, function(tensors), COMPRESSED)
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLE_NAMES if name != "gpt_oss"])
@@ -109,25 +150,67 @@ def test_each_writer_s_layer_loads(name, tmp_path):
     assert_near(layer(torch.eye(k)).T, expected, 0.004)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "qwen3_moe", "gpt_oss"])
-def test_a_checkpoint_generates_as_its_twin_does(device, kind, tmp_path):
-    slow_on_a_cpu(device)
-    options = {} if kind == "llama" else EXPERTS | {"num_experts": 3, "moe_intermediate_size": 32}
-    folder, twin = checkpoint_and_twin(kind, tmp_path, **options)
+@pytest.mark.parametrize("case", CHECKPOINTS)
+def test_a_checkpoint_generates_as_its_twin_does(device, case, tmp_path):
+    if case != "llama":
+        slow_on_a_cpu(device)
+    folder, twin = checkpoint_and_twin(case, tmp_path)
     model = from_pretrained(folder, device_map=device, attn_implementation="eager")
-    assert type(model) is type(twin) and len(patch(model).quantized) == {"llama": 7, "gpt_oss": 1}.get(
-        kind, 5
-    )
+    assert type(model) is type(twin) and model.config._attn_implementation == "eager"
+    assert len(patch(model).quantized) == CHECKPOINTS[case][-1]
     assert not any(each.isnan().any() for each in model.parameters())
-    options = {
-        "do_sample": False,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-        "max_new_tokens": 2,
-    }
-    found, expected = model.generate(TEXT.to(device), **options), twin.generate(TEXT, **options)
-    assert_near(found.logits[0].cpu(), expected.logits[0], 0.03)
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    found = model.generate(TEXT.to(device), max_new_tokens=2, **options)
+    expected = twin.generate(TEXT, max_new_tokens=1, **options)
+    assert_near(found.logits[0].cpu(), expected.logits[0], 0.12 if case == "block_fp8" else 0.03)
     assert found.sequences.shape == (1, 7)
+
+
+def logits(model):
+    """In fp64 no kernel runs, so these tests are quick and close."""
+    model.set_experts_implementation("eager")
+    return model.double()(TEXT).logits
+
+
+@pytest.mark.parametrize("case", ["gpt_oss", "activation_order", "block_fp8"])
+def test_a_loaded_model_is_saved_in_shards_and_loaded_again(case, tmp_path):
+    folder, twin = checkpoint_and_twin(case, tmp_path / "given")
+    model = from_pretrained(folder, device_map="cpu")
+    model.save_pretrained(tmp_path / "own", max_shard_size="10KB")
+    assert (tmp_path / "own/model.safetensors.index.json").exists()
+    again = from_pretrained(tmp_path / "own", device_map="cpu")
+    again.load_state_dict(model.state_dict())
+    assert str(again) == str(model) and ("in blocks" in str(model.model.layers[0].mlp)) == (
+        case == "block_fp8"
+    )
+    assert torch.equal(logits(again), logits(model))
+    assert_near(logits(model), logits(twin), 0.01)
+
+
+def test_a_layer_that_the_model_does_not_use_is_dropped(tmp_path):
+    folder, twin = checkpoint_and_twin("llama", tmp_path)
+    change(folder, lambda tensors: tensors | compress("mtp.fc.weight", torch.ones(4, 32))[0])
+    assert_near(logits(from_pretrained(folder, device_map="cpu")), logits(twin))
+
+
+def test_what_from_pretrained_refuses(tmp_path):
+    make("llama").save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="not a quantized checkpoint"):
+        from_pretrained(tmp_path)
+    folder, _ = checkpoint_and_twin("activation_order", tmp_path)
+    for message, options in {
+        "does not take quantization_config": {"quantization_config": COMPRESSED},
+        "must name one device": {"device_map": {"model": 0, "lm_head": 1}},
+        "floating-point type": {"dtype": torch.int8},
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            from_pretrained(folder, **options)
+    change(
+        folder,
+        lambda tensors: {k: x.flip(0) if k.endswith("w3.weight_g_idx") else x for k, x in tensors.items()},
+    )
+    with pytest.raises(UsageError, match="differ in activation order"):
+        from_pretrained(folder, device_map="cpu")
 
 
 @pytest.mark.parametrize(
@@ -139,12 +222,10 @@ def test_a_checkpoint_generates_as_its_twin_does(device, kind, tmp_path):
     ],
 )
 def test_a_missing_tensor_is_refused(dropped, message, tmp_path):
-    folder, _ = checkpoint_and_twin("mixtral", tmp_path, **EXPERTS)
-    tensors = {
-        name: x.clone() for name, x in load_file(folder / "model.safetensors").items() if dropped not in name
-    }
+    folder, _ = checkpoint_and_twin("mixtral", tmp_path)
+    change(folder, lambda tensors: {name: x for name, x in tensors.items() if dropped not in name})
     with pytest.raises(UsageError, match=message):
-        from_pretrained(write(folder, tensors, COMPRESSED), device_map="cpu")
+        from_pretrained(folder, device_map="cpu")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral", "gpt_oss"])

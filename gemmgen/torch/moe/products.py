@@ -7,6 +7,7 @@ from torch import Tensor
 from gemmgen.manifest.signature import OFFSETS
 from gemmgen.runtime.taken import Taken, unwrap
 from gemmgen.torch.launch import launch_into
+from gemmgen.torch.quantized.blocks import with_block_scales
 
 
 def by_slot(matrix: Tensor, tokens: Tensor | None) -> Any:
@@ -16,7 +17,7 @@ def by_slot(matrix: Tensor, tokens: Tensor | None) -> Any:
 
 def launch_grouped(epilogue: str, a: Any, b: Any, offsets: Tensor, out: Tensor, **operands: Any) -> Tensor:
     operands[OFFSETS] = offsets
-    a, b, named = unwrap(a, b, operands)
+    a, b, named = unwrap(*with_block_scales(a, b, operands))
     launch_into(epilogue, a, b, out, **named)
     return out
 

@@ -56,7 +56,9 @@ class Quantizer:
                 for each, x in tensors.items()
             }
         except UsageError as error:
-            raise UsageError(f"cannot quantize {name or 'the model'}: {error}") from None
+            # Raising here would leave the caller half a model, with no report of which half.
+            self.left[name] = f"its {error}"
+            return
         if is_experts(layer):
             QuantizedExperts.adopt(layer, weights, activation_of(layer))
         else:

@@ -14,8 +14,8 @@ from gemmgen.torch.moe import layer, passes
 from gemmgen.torch.moe.activations import ACTIVATIONS, Gated
 from gemmgen.torch.product import define_op
 from gemmgen.torch.quantized.decoding import decode
-from gemmgen.torch.quantized.forms import as_weight, form_text
-from gemmgen.torch.quantized.linear import can_launch_directly, computing_type, has_kernels
+from gemmgen.torch.quantized.forms import as_weight, form_text, has_kernels
+from gemmgen.torch.quantized.linear import can_launch_directly, computing_type
 from gemmgen.torch.support import keep_dynamo_out
 
 
@@ -85,7 +85,7 @@ def quantized_experts(
         return checkpoint(functools.partial(_run_decoded, activation, forms), *arrays, use_reentrant=False)
     is_cut = isinstance(ACTIVATIONS[activation], Gated) and down.shape[2] % STRIP_ROWS != 0
     accepted = None if is_cut else layer.accept(tensors)
-    if accepted is None or not has_kernels(x.device, dtype):
+    if accepted is None or not all([has_kernels(x.device, dtype, form) for form in forms if form]):
         return _run_decoded(activation, forms, *arrays)
     launch = _launch if can_launch_directly(given) else torch.ops.gemmgen.quantized_experts.default
     first, second = gate_up.data if forms[0] else accepted[1], down.data if forms[1] else accepted[2]

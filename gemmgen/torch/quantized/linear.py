@@ -5,38 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.flop_counter import register_flop_formula
 
-from gemmgen.api.selection import complete_for
-from gemmgen.errors import Error
-from gemmgen.language.reader import read_schedule
-from gemmgen.runtime.weights import PackedWeight
+from gemmgen.errors import UsageError
 from gemmgen.torch import support
 from gemmgen.torch.launch import as_matrix, launch_into, with_axes_of
 from gemmgen.torch.layers import linear
 from gemmgen.torch.product import define_op
+from gemmgen.torch.quantized.blocks import with_block_scales
 from gemmgen.torch.quantized.decoding import decode
-from gemmgen.torch.quantized.forms import read_form
-
-_INPUTS = (torch.bfloat16, torch.float16)
-_has_tensor_cores: dict[torch.device, bool] = {}
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether a product with such activations can read a packed weight."""
-    if dtype not in _INPUTS or support.objection(device, dtype):
-        return False
-    if device not in _has_tensor_cores:
-        try:
-            complete_for(read_schedule("decode_int4"), device=device.index or 0)
-            _has_tensor_cores[device] = True
-        except Error:
-            _has_tensor_cores[device] = False
-    return _has_tensor_cores[device]
+from gemmgen.torch.quantized.forms import as_weight, has_kernels, read_form
 
 
 def computing_type(x: Tensor) -> torch.dtype:
+    if not x.is_floating_point():
+        raise UsageError(
+            f"a quantized layer takes floating-point numbers, not {x.dtype}; "
+            "if the model casts its input to the weight's type, leave the layer unquantized"
+        )
     is_cast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     return torch.get_autocast_dtype(x.device.type) if is_cast and x.dtype is not torch.float64 else x.dtype
 
@@ -50,9 +37,18 @@ def can_launch_directly(tensors: list[Tensor]) -> bool:
 
 
 def _launch(x: Tensor, data: Tensor, bias: Tensor | None, form: str) -> Tensor:
-    rows, weight = as_matrix(x), PackedWeight(data, read_form(form), is_transposed=True)
-    out = rows.new_empty(len(rows), weight.form.n)
-    launch_into("acc" if bias is None else "acc + bias[n]", rows, weight, out, bias=bias)
+    """Where there is no kernel, as on a CPU or for fp32, the weight is decoded for the call."""
+    rows, weight = as_matrix(x), as_weight(data, form, is_transposed=True)
+    if rows.shape[1] != weight.form.k or x.device != data.device:
+        raise UsageError(
+            f"this quantized layer takes {weight.form.k} features on {data.device}, "
+            f"but its input has the shape {list(x.shape)} and is on {x.device}"
+        )
+    if not has_kernels(x.device, x.dtype, form):
+        return with_axes_of(x, functional.linear(rows, decode(data, form, x.dtype), bias))
+    out = rows.new_empty(rows.shape[0], weight.form.n)
+    a, b, named = with_block_scales(rows, weight, {"bias": bias})
+    launch_into("acc" if bias is None else "acc + bias[n]", a, b, out, **named)
     return with_axes_of(x, out)
 
 
@@ -85,11 +81,11 @@ def _flops(x: torch.Size, data: Any, bias: Any, form: str, **keywords: Any) -> i
 
 
 def quantized_linear(x: Tensor, data: Tensor, bias: Tensor | None, form: str) -> Tensor:
-    """Where there is no kernel, as on a CPU or for fp32, the weight is decoded for the call."""
     dtype = computing_type(x)
-    x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    if not (has_kernels(x.device, dtype) and support.is_plain(x)) or support.is_transformed():
-        return torch.nn.functional.linear(x, decode(data, form, dtype), bias)
+    x = x if x.dtype is dtype else x.to(dtype)
+    bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
+    if not support.is_plain(x) or support.is_transformed():
+        return functional.linear(x, decode(data, form, dtype), bias)
     if can_launch_directly([x, data] if bias is None else [x, data, bias]):
         return _launch(x, data, bias, form)
     return torch.ops.gemmgen.quantized_linear.default(x, data, bias, form)

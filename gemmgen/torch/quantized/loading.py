@@ -1,48 +1,39 @@
-"""`from_pretrained` loads a quantized checkpoint into a model of transformers.
+"""`from_pretrained` loads a quantized checkpoint into a model of transformers."""
 
-transformers loads the model as if it were not quantized, but gets a placeholder for each quantized weight:
-one number, repeated to the weight's shape. So it renames the tensors and checks their shapes as it always
-does, and no 16-bit weight ever exists. Each placeholder is then found by its address, and replaced.
-"""
-
+import copy
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gemmgen.errors import UnavailableError, UsageError
 from gemmgen.language.messages import abridged
 from gemmgen.quantized.arrays import arrays_of
-from gemmgen.quantized.checkpoint import Checkpoint, open_checkpoint
-from gemmgen.runtime.weights import PackedWeight, packed_from
-from gemmgen.torch.moe.models import activation_of, is_experts, structure_objection, weight_names
-from gemmgen.torch.quantized.modules import QuantizedExperts, QuantizedLinear
-from gemmgen.torch.quantized.stacking import other_tensors, read_weights
+from gemmgen.quantized.checkpoint import open_checkpoint
+from gemmgen.torch.quantized.placeholders import load_weights, replace_placeholders
+from gemmgen.torch.quantized.stacking import other_tensors
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-_HUB_FILES = ["*.json", "*.safetensors"]
-_TRANSPOSED_EXPERTS = ("mxfp4",)  # for these methods, the model holds experts x inputs x outputs
+_REFUSED_OPTIONS = (
+    *("quantization_config", "state_dict", "gguf_file", "variant", "tp_plan", "distributed_config"),
+    *("output_loading_info", "ignore_mismatched_sizes"),
+)
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    name: str
-    weight: PackedWeight
-    input_order: Tensor | None
-    placeholder: Tensor
-    is_transposed: bool  # of the placeholder
-    bias: Tensor | None
-
-
-def _folder(source: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
-    if os.path.isdir(source) or not isinstance(source, str) or source.startswith((".", "/", "~")):
-        return Path(source)
+def _folder(source: str | os.PathLike[str], subfolder: str, hub_options: dict[str, Any]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"from_pretrained takes a model's name or its folder, not a {type(source).__name__}")
+    if os.path.exists(source) or not isinstance(source, str) or source.startswith((".", "/", "~")):
+        return Path(source).expanduser() / subfolder
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(source, allow_patterns=_HUB_FILES, ignore_patterns="*/*", **hub_options))
+    *wanted, deeper = (Path(subfolder, each).as_posix() for each in ("*.json", "*.safetensors", "*/*"))
+    return Path(
+        snapshot_download(source, allow_patterns=wanted, ignore_patterns=deeper, **hub_options), subfolder
+    )
 
 
 def _device(device_map: Any) -> torch.device:
@@ -65,62 +56,26 @@ def _dtype(given: Any, config: Any) -> torch.dtype:
     return dtype
 
 
-def _load_weights(checkpoint: Checkpoint, state: dict[str, Tensor], like: Tensor) -> dict[int, _Loaded]:
-    """Pack each weight, and put its placeholder into `state`. Return them by the placeholders' addresses."""
-    found = {}
-    for name, layer in read_weights(checkpoint, like):
-        weight = packed_from(layer.weight)
-        is_transposed = checkpoint.method in _TRANSPOSED_EXPERTS
-        shape = weight.mT.shape if is_transposed else weight.shape
-        state[name] = torch.full((), torch.nan, dtype=like.dtype, device="cpu").expand(shape)
-        bias = state.get(f"{name.removesuffix('.weight')}.bias")
-        found[state[name].data_ptr()] = _Loaded(
-            name, weight, layer.permutation, state[name], is_transposed, bias
+def _config(transformers: ModuleType, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the config of the model without its quantization, and the options that are not the config's."""
+    config = copy.deepcopy(options.pop("config", folder))
+    if isinstance(config, str | os.PathLike):
+        config, options = transformers.AutoConfig.from_pretrained(
+            config, return_unused_kwargs=True, **options
         )
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    if (folder / "generation_config.json").exists():
+        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
+    return config, options
+
+
+def _model_class(transformers: ModuleType, config: Any, folder: Path) -> Any:
+    name = next(iter(config.architectures or ()), "")
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise UsageError(f"transformers has no model {name!r}, the architecture in {folder / 'config.json'}")
     return found
-
-
-def _replace(module: nn.Module, own: dict[str, _Loaded]) -> None:
-    """A module that gemmgen has no class for, such as a router, gets the decoded weight."""
-    if type(module) is nn.Linear:
-        loaded = own["weight"]
-        if module.bias is None and loaded.bias is not None and loaded.bias.any():
-            module.bias = nn.Parameter(loaded.bias.to(loaded.placeholder.dtype))
-        QuantizedLinear.adopt(module, loaded.weight, loaded.input_order)
-    elif is_experts(module):
-        names = weight_names(module)
-        if reason := structure_objection(module) or ("" if {*names} == {*own} else "only some are quantized"):
-            raise UsageError(f"gemmgen cannot run the experts of {next(iter(own.values())).name}: {reason}")
-        if module.is_transposed != own[names[1]].is_transposed:
-            raise UsageError(
-                f"{own[names[1]].name} does not lie as {type(module).__name__} holds its experts"
-            )
-        QuantizedExperts.adopt(module, {name: own[name].weight for name in names}, activation_of(module))
-    else:
-        for name, loaded in own.items():
-            if not isinstance(module, nn.Embedding) and not type(module).__name__.endswith(
-                ("Router", "Gate")
-            ):
-                raise UsageError(
-                    f"{loaded.name} is quantized, and gemmgen cannot run a {type(module).__name__}"
-                )
-            values = loaded.weight.dequantize().to(loaded.placeholder.dtype)
-            values = values if loaded.input_order is None else values[:, loaded.input_order.argsort()]
-            setattr(module, name, nn.Parameter(values))
-
-
-def _replace_all(model: nn.Module, weights: dict[int, _Loaded]) -> None:
-    unplaced = dict(weights)
-    for module in model.modules():
-        addresses = {name: each.data_ptr() for name, each in module.named_parameters(recurse=False)}
-        if own := {name: weights[address] for name, address in addresses.items() if address in weights}:
-            _replace(module, own)
-            unplaced = {
-                address: each for address, each in unplaced.items() if address not in addresses.values()
-            }
-    if unplaced:
-        names = abridged([each.name for each in unplaced.values()], 3)
-        raise UsageError(f"{type(model).__name__} has no layer that can take {names} as it is stored")
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> nn.Module:
@@ -133,32 +88,27 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
         import transformers
     except ImportError as error:
         raise UnavailableError("from_pretrained needs transformers; pip install transformers") from error
-    folder = _folder(name_or_folder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
-    checkpoint = open_checkpoint(folder := folder / options.pop("subfolder", ""))
-    device, given_dtype = (
-        _device(options.pop("device_map", None)),
-        options.pop("dtype", options.pop("torch_dtype", None)),
-    )
-    config, options = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
-    for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)
-    architecture = next(iter(config.architectures or ()), "")
-    if not hasattr(transformers, architecture):
-        raise UsageError(f"transformers has no class {architecture!r}, which {folder / 'config.json'} names")
-    if (folder / "generation_config.json").exists():
-        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
+    if refused := [name for name in _REFUSED_OPTIONS if options.pop(name, None)]:
+        raise UsageError(f"gemmgen's from_pretrained does not take {refused[0]}")
+    hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    folder = _folder(name_or_folder, options.pop("subfolder", None) or "", hub_options)
+    checkpoint, device = open_checkpoint(folder), _device(options.pop("device_map", None))
+    given_dtype = options.pop("dtype", options.pop("torch_dtype", None))
+    config, options = _config(transformers, folder, options)
+    model_class, dtype = _model_class(transformers, config, folder), _dtype(given_dtype, config)
 
-    dtype, host = _dtype(given_dtype, config), arrays_of({"host": torch.empty(0, device="cpu")})
+    with torch.device("meta"):
+        outline = model_class(copy.deepcopy(config))
+    host = arrays_of({"host": torch.empty(0, device="cpu")})
     state = {name: host.from_numpy(checkpoint.tensors[name]) for name in other_tensors(checkpoint)}
-    weights = _load_weights(checkpoint, state, torch.empty(0, dtype=dtype, device=device))
+    weights = load_weights(checkpoint, outline, state, torch.empty(0, dtype=dtype, device=device))
     options |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, found = getattr(transformers, architecture).from_pretrained(
-        None, config=config, state_dict=state, **options
-    )
+    with torch.device("cpu"):  # Any other default device would copy the placeholders.
+        model, found = model_class.from_pretrained(None, config=config, state_dict=state, **options)
     if missing := sorted(found["missing_keys"]):
         raise UsageError(f"{folder} has no tensor for {abridged(missing, 3)}")
     for name, stored, wanted in sorted(found["mismatched_keys"])[:1]:
         raise UsageError(f"{name} has the shape {list(stored)}, but the model's config needs {list(wanted)}")
-    _replace_all(model, weights)
+    replace_placeholders(model, weights)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     return model.to(device)

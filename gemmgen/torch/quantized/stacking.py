@@ -4,13 +4,14 @@ A checkpoint may store each expert's projections as layers of their own, where t
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gemmgen.errors import UsageError
+from gemmgen.quantized import saved
 from gemmgen.quantized.checkpoint import Checkpoint
 from gemmgen.quantized.layer import QuantizedLayer
 from gemmgen.quantized.weight import PlainWeight
@@ -42,44 +43,76 @@ def _joined(name: str, parts: Sequence[PlainWeight], experts: int) -> PlainWeigh
     )
 
 
-def _read_stack(
-    checkpoint: Checkpoint, name: str, layers: Sequence[str], experts: int, like: Tensor
-) -> PlainWeight:
-    parts = [checkpoint.read(each, like=like) for each in layers]
-    for layer, part in zip(layers, parts, strict=True):
-        if part.permutation is not None:
-            raise UsageError(
-                f"{layer} is an expert with an activation order of its own, which gemmgen cannot run"
-            )
-        if f"{layer}.bias" in checkpoint.tensors and checkpoint.tensors[f"{layer}.bias"].any():
-            raise UsageError(f"{layer} is an expert with a bias of its own, which gemmgen cannot load")
-    return _joined(name, [part.weight for part in parts], experts)
+def _read_expert(checkpoint: Checkpoint, name: str, like: Tensor) -> QuantizedLayer:
+    if f"{name}.bias" in checkpoint.tensors and checkpoint.tensors[f"{name}.bias"].any():
+        raise UsageError(f"{name} is an expert with a bias of its own, which gemmgen cannot load")
+    return checkpoint.read(name, like=like)
+
+
+def _order(layer: QuantizedLayer) -> Tensor:
+    if layer.permutation is not None:
+        return layer.permutation
+    return torch.arange(layer.weight.shape[1], dtype=torch.int32, device=layer.weight.codes.device)
+
+
+def _feeding(first: QuantizedLayer, down: QuantizedLayer) -> QuantizedLayer:
+    """Put the first projection's rows into the order in which `down` takes its inputs, which is then free."""
+    weight, order = first.weight, down.permutation
+    if order is None or len(order) != weight.shape[0]:  # the model's shapes refuse the second
+        return first
+    arrays = {name: getattr(weight, name) for name in ("codes", "scales", "zero_points", "global_scale")}
+    rows = {name: array[order] for name, array in arrays.items() if array is not None}
+    return QuantizedLayer(replace(weight, **rows), first.permutation)
+
+
+def _stacked(name: str, experts: Sequence[Sequence[QuantizedLayer]]) -> QuantizedLayer:
+    """Each expert has one projection, or a gate's two."""
+    parts = [part for expert in experts for part in expert]
+    weight, rows = _joined(name, [part.weight for part in parts], len(experts)), parts[0].block_rows
+    has_blocks = all(part.block_rows == rows for part in parts) and parts[0].weight.shape[0] % rows == 0
+    orders = None
+    if any(part.permutation is not None for part in parts):
+        if not all(torch.equal(_order(expert[0]), _order(expert[-1])) for expert in experts):
+            raise UsageError(f"the two halves of {name} differ in activation order, which gemmgen cannot run")
+        orders = torch.stack([_order(expert[0]) for expert in experts])
+    return QuantizedLayer(weight, orders, rows if has_blocks else 1)
+
+
+def _read_experts(
+    checkpoint: Checkpoint, prefix: str, names: Mapping[tuple[int, str], str], like: Tensor
+) -> Iterator[tuple[str, QuantizedLayer]]:
+    """`names` are those of one module's layers, by their expert and projection."""
+    count, is_gated = 1 + max(number for number, _ in names), any(key[1] == "gate_proj" for key in names)
+    projections = (*("gate_proj",) * is_gated, "up_proj", "down_proj")
+    if unknown := next((name for (_, each), name in names.items() if each not in projections), None):
+        raise UsageError(f"gemmgen does not know what to do with {unknown}")
+    firsts, downs = [], []
+    for number in range(count):
+        if missing := next((each for each in projections if (number, each) not in names), None):
+            raise UsageError(f"{prefix} has no quantized {missing} for expert {number}")
+        *first, down = (_read_expert(checkpoint, names[number, each], like) for each in projections)
+        firsts.append([_feeding(each, down) for each in first])
+        downs.append([replace(down, permutation=None)])
+    for stack, experts in (("gate_up_proj" if is_gated else "up_proj", firsts), ("down_proj", downs)):
+        layer = _stacked(f"{prefix}.{stack}", experts)
+        experts.clear()  # which frees the parts
+        yield f"{prefix}.{stack}", layer
 
 
 def read_weights(checkpoint: Checkpoint, like: Tensor) -> Iterator[tuple[str, QuantizedLayer]]:
     """Yield each quantized parameter of the model by its name, one at a time, on the device of `like`."""
     groups: dict[str, dict[tuple[int, str], str]] = {}
     for name in checkpoint.layers:
-        if found := _OF_EXPERT.fullmatch(name):
+        if checkpoint.method == saved.METHOD:
+            yield saved.parameter_name(name), checkpoint.read(name, like=like)
+        elif found := _OF_EXPERT.fullmatch(name):
             projection = _PROJECTIONS.get(found["projection"], found["projection"])
             groups.setdefault(found["experts"], {})[int(found["number"]), projection] = name
         else:
             layer = checkpoint.read(name, like=like)
             yield (name if len(layer.weight.shape) == 3 else f"{name}.weight"), layer
-    for prefix, layers in groups.items():
-        experts, is_gated = 1 + max(number for number, _ in layers), (0, "gate_proj") in layers
-        first = {"gate_up_proj": ("gate_proj", "up_proj")} if is_gated else {"up_proj": ("up_proj",)}
-        for stack, projections in (first | {"down_proj": ("down_proj",)}).items():
-            keys = [(number, each) for number in range(experts) for each in projections]
-            if missing := next((key for key in keys if key not in layers), None):
-                raise UsageError(f"{prefix} has no quantized {missing[1]} for expert {missing[0]}")
-            name = f"{prefix}.{stack}"
-            yield (
-                name,
-                QuantizedLayer(_read_stack(checkpoint, name, list(map(layers.pop, keys)), experts, like)),
-            )
-        if layers:
-            raise UsageError(f"gemmgen does not know what to do with {next(iter(layers.values()))}")
+    for prefix, names in groups.items():
+        yield from _read_experts(checkpoint, prefix, names, like)
 
 
 def other_tensors(checkpoint: Checkpoint) -> Iterator[str]:
