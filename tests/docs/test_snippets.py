@@ -126,7 +126,8 @@ def run_python(snippets):
 @pytest.mark.skipif(not COMPILER, reason="the emulator needs a C++ compiler: install g++, or set CXX")
 @pytest.mark.filterwarnings("error::UserWarning")
 @each_page("python")
-def test_python(page, tmp_path, monkeypatch):
+def test_python(page, tmp_path, monkeypatch, caplog):
+    caplog.set_level("NOTSET", "gemmgen")  # This also undoes a page's own setting afterwards.
     monkeypatch.chdir(tmp_path)
     run_python(page.code("python"))
 
