@@ -12,6 +12,10 @@ BOX_ALIGNMENT = 128  # bytes, of where TMA writes
 MAP_TYPE = "fp64"  # TMA only moves the bytes, and a box holds more of them as wide elements
 PREFETCH_BYTES = 65_536  # of each block
 PACKING_THREADS = 256
+_GROUP_REGISTERS = 3  # the most that a Decoder holds
+# With this, bf16 holds the factors of scales up to 2^27, and the weights and sums down to 2^-94.
+_SUBNORMAL_SHRINKAGE = 32
+_E4M3_SHRINKAGE = {"bf16": 8, "fp16": 7}  # the least with which the largest scale makes up for E2M1's bias
 FRAGMENT_REGISTERS = 4  # that hold the left operand of one MMA
 
 
@@ -27,9 +31,15 @@ class WeightTile:
     run: int  # rows of gate or of up; 0 without a gate
     slices: int  # of each strip, in a K block
     records: int  # likewise
+    decoder: str  # a template in templates/cuda/decoder
+    shrinkage: int  # the decoder makes the weights smaller by this power of two
 
     k_major, is_gathered = True, False
     sharers, strip_rows, packing_threads = 1, STRIP_ROWS, PACKING_THREADS
+
+    @property
+    def scales_sums(self) -> bool:
+        return bool(self.shrinkage or self.quantization.global_scale_bytes)
 
     @property
     def box_strips(self) -> int:
@@ -65,7 +75,7 @@ class WeightTile:
         """A thread holds a K block's codes and records for each of its fragments, and one group decoded."""
         zero_points = self.quantization.zero_points
         record = ceil_div(2 * DTYPES[self.quantization.scale_dtype].size, 4) + zero_points
-        return 4 * self.slices + self.records * record + 2 * (1 + zero_points)
+        return 4 * self.slices + self.records * record + _GROUP_REGISTERS
 
     def table(self, dtype: str, byte: int) -> tuple[int, ...]:
         """Returns one byte of each code's value as a 16-bit float, four to a word."""
@@ -83,12 +93,22 @@ def _bits(value: float, dtype: str) -> int:
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
+def choose_decoder(quantization: Quantization, input_type: str) -> tuple[str, int]:
+    """Returns a WeightTile's decoder and shrinkage."""
+    format = quantization.weight_format
+    if format.is_integer:
+        is_fused = input_type == "bf16" and not quantization.zero_points
+        return ("subnormal", _SUBNORMAL_SHRINKAGE) if is_fused else ("integer", 0)
+    if format.exponent_bits:
+        return "float", _E4M3_SHRINKAGE[input_type] if quantization.scale_dtype == "e4m3" else 0
+    return "table", 0
+
+
 def weight_tile(design: Design, tiling: Tiling) -> WeightTile:
     quantization, depth = design.quantization, design.tile[2]
     assert quantization
     size = quantization.group_size
     records = ceil_div(depth, size) if isinstance(size, int) else 1
     run = gated_runs(design, tiling)[0]
-    return WeightTile(
-        quantization, tiling.rows // STRIP_ROWS, run, depth // quantization.slice_depth, records
-    )
+    strips, slices = tiling.rows // STRIP_ROWS, depth // quantization.slice_depth
+    return WeightTile(quantization, strips, run, slices, records, *choose_decoder(quantization, design.dtype.a))

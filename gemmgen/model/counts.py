@@ -185,7 +185,7 @@ def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quant
 def _decoding(t: Table, rows: Numbers, quantization: Quantization) -> Numbers:
     """Returns the nanoseconds in which a K block's weights are decoded. Each wgmma across does so anew."""
     format = quantization.weight_format
-    instructions = rows * t.depth * t.cuts * _DECODING[format.decoder, format.bits]
+    instructions = rows * t.depth * t.cuts * _DECODING["integer", format.bits]
     return np.asarray(instructions / _DECODED_WEIGHTS * (1 + _DECODER_STALLS / ceil_div(rows, MMA_ROWS)))
 
 

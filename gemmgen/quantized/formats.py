@@ -55,11 +55,6 @@ class WeightFormat:
         return self.default_zero_point != 0
 
     @property
-    def decoder(self) -> str:
-        """This names a template in templates/cuda/decoder."""
-        return "integer" if self.is_integer else "float" if self.exponent_bits else "table"
-
-    @property
     def stored_scale_types(self) -> tuple[str, ...]:
         """A packed weight, and a schedule, give the scales one of these types."""
         return tuple(name for name in self.scale_types if name != "uint8")

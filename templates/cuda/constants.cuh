@@ -14,6 +14,7 @@ constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGIS
 {% if weight %}
 // A strip is 16 rows of the packed weight. A stage has each strip's codes, and then a record of scales for each group.
 constexpr int STRIP_ROWS = {{ weight.strip_rows }}, CODE_BITS = {{ weight.quantization.weight_format.bits }}, RECORD_BYTES = {{ weight.quantization.record_bytes }};
+constexpr int SHRINKAGE = {{ weight.shrinkage }};  // the decoded weights are too small by this power of two
 struct Left {
   static constexpr unsigned RING = {{ memory.rings[0] }}, BYTES = {{ weight.bytes }}{{ ", RUN = %d" % weight.run if gated }};
   static constexpr int STRIPS = {{ weight.strips }}, BOX_STRIPS = {{ weight.box_strips }}, SLICES = {{ weight.slices }}, RECORDS = {{ weight.records }};

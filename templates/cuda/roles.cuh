@@ -13,7 +13,6 @@ class Loader;       // fills the stages
 class Pipeline;     // waits for a stage, and releases it
 class Accumulator;  // multiplies a stage into registers
 class Epilogue;     // applies the formula, and stores the results
-{% set has_global_scales = weight and weight.quantization.weight_format.has_global_scale %}
 {% if tiling.reduction and (vectors or matrices) %}
 DEVICE bool will_finish(const Arguments& args, const Work& work, Warp warp);
 {% endif %}
@@ -137,8 +136,8 @@ DEVICE void consume(const Arguments& args, Warp warp) {
     epilogue.fetch_operands(work);
 {% endif %}
     Accumulator acc{{ "({args, work, warp})" if scales }};
-{% if has_global_scales %}
-    const typename Accumulator::GlobalScales global_scales(args, work, warp);
+{% if weight and weight.scales_sums %}
+    const typename Accumulator::SumScales sum_scales(args, work, warp);
 {% endif %}
 {% if tiling.teams > 1 %}
     order.wait();
@@ -166,8 +165,8 @@ DEVICE void consume(const Arguments& args, Warp warp) {
     epilogue.flush();
 {% endif %}
     acc.finish(pipeline, work);
-{% if has_global_scales %}
-    global_scales.apply(acc);
+{% if weight and weight.scales_sums %}
+    sum_scales.apply(acc);
 {% endif %}
 
 {% if tiling.reduction %}

@@ -10,3 +10,10 @@ DEVICE u32 code_values(u32 word, int slot) {
 {% endfor %}
   return ptx::choose_bytes(low, high, slot % 2 ? 0x7351 : 0x6240);
 }
+
+struct Decoder {
+  u32 scales;
+
+  DEVICE void begin_group(u32 own_scales) { scales = own_scales; }
+  DEVICE u32 decode(u32 word, int slot, int half) const { return multiply_pairs(code_values(word, slot), both_from(scales, half)); }
+};

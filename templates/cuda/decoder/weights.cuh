@@ -1,6 +1,7 @@
 {% set quantization, format = weight.quantization, weight.quantization.weight_format %}
 {% set scale = quantization.scale_dtype %}
-{% include "cuda/decoder/" ~ format.decoder ~ ".cuh" %}
+// A Decoder holds what one group needs for a thread's two rows of a fragment, as pairs. `half` chooses the row.
+{% include "cuda/decoder/" ~ weight.decoder ~ ".cuh" %}
 
 // Holds a thread's codes for one K block, and decodes them into the left operands of its MMAs.
 class Weights {
@@ -17,18 +18,20 @@ class Weights {
 
   Chunk codes[FRAGMENTS][Left::SLICES];
   Record records[FRAGMENTS][Left::RECORDS];
-  u32 scales[FRAGMENTS]{{ ", zeros[FRAGMENTS]" if quantization.zero_points }};  // of the current group, as pairs
+  Decoder decoders[FRAGMENTS];
 
-  DEVICE void begin_group(int fragment, const Record& record) {
+  DEVICE static u32 scales_of(const Record& record) {
 {% if scale == arithmetic.left %}
-    scales[fragment] = bit_cast<u32>(record.scales);
+    return bit_cast<u32>(record.scales);
 {% elif scale == "e4m3" %}
-    scales[fragment] = small_floats<8, 4>(pair_of_bytes(bit_cast<u16>(record.scales)), 0);
+    return e4m3_values(ptx::choose_bytes(bit_cast<u16>(record.scales), 0, 0x1404));
+{% elif scale == "e8m0" and arithmetic.left == "bf16" %}
+    return e8m0_values(bit_cast<u16>(record.scales));
+{% elif scale == "e8m0" %}
+    const u32 pair = e8m0_values(bit_cast<u16>(record.scales));
+    return ptx::pack_fp16(bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000));
 {% else %}
-    scales[fragment] = ptx::pack_{{ arithmetic.left }}(widen(record.scales.at[0]), widen(record.scales.at[1]));
-{% endif %}
-{% if quantization.zero_points %}
-    zeros[fragment] = code_values(pair_of_bytes(record.zero_points), 0);
+    return ptx::pack_{{ arithmetic.left }}(widen(record.scales.at[0]), widen(record.scales.at[1]));
 {% endif %}
   }
 
@@ -59,28 +62,24 @@ class Weights {
 
   // A fragment's steps along K must come in order. Its even registers belong to one row, and its odd ones to the other.
   DEVICE void decode(int fragment, int step, u32 (&operand)[4]) {
-    if (step % GROUP_STEPS == 0) begin_group(fragment, records[fragment][step / GROUP_STEPS]);
+    const Record& record = records[fragment][step / GROUP_STEPS];
+    if (step % GROUP_STEPS == 0) decoders[fragment].begin_group(scales_of(record){{ ", record.zero_points" if quantization.zero_points }});
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pair = step * 4 + i, word = pair / SLOTS;
-      u32 values = code_values(codes[fragment][word / 4].words[word % 4], pair % SLOTS);
-{% if quantization.zero_points %}
-      values = subtract_pairs(values, both_from(zeros[fragment], i % 2));
-{% elif format.is_integer and not (format.bits == 8 and arithmetic.left == "bf16") %}
-      values = subtract_pairs(values, powers_of_two(INPUT_FRACTION_BITS) | twice({{ format.default_zero_point }}));
-{% endif %}
-      operand[i] = multiply_pairs(values, both_from(scales[fragment], i % 2));
+      operand[i] = decoders[fragment].decode(codes[fragment][word / 4].words[word % 4], pair % SLOTS, i % 2);
     }
   }
 };
-{% if format.has_global_scale %}
+{% if weight.scales_sums %}
 
-// Each row of the weight has a further scale, in fp32, which multiplies its sums.
-class GlobalScales {
+// Multiplies the sums by what the decoder has left out{{ ", which includes each row's global scale" if format.has_global_scale }}.
+class SumScales {
+{% if format.has_global_scale %}
   Vector<fp32, 2> scales[FRAGMENTS];
 
  public:
-  DEVICE GlobalScales(const Arguments& args, const Work& work, Warp warp) {
+  DEVICE SumScales(const Arguments& args, const Work& work, Warp warp) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
       const int strip = smaller(weight_row(args, work.row, warp.row(fragment)), args.rows{{ " * 2" if gated }} - 1) / STRIP_ROWS;
@@ -89,9 +88,15 @@ class GlobalScales {
       scales[fragment] = ptx::load_global(first + lane() / 4);
     }
   }
+{% else %}
+ public:
+  DEVICE SumScales(const Arguments&, const Work&, Warp) {}
+{% endif %}
 
   DEVICE void apply(Sums& acc) const {
-    Sums::for_each([&](int fragment, int i) { acc.fragments[fragment][i] *= scales[fragment].at[i / 2 % 2]; });
+    Sums::for_each([&](int fragment, int i) {
+      acc.fragments[fragment][i] *= {{ "scales[fragment].at[i / 2 % 2] * " if format.has_global_scale }}fp32(1ull << SHRINKAGE);
+    });
   }
 };
 {% endif %}

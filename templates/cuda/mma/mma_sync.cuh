@@ -73,8 +73,8 @@ class Accumulator : public MmaSums {
   }
 
  public:
-{% if weight and weight.quantization.weight_format.has_global_scale %}
-  using GlobalScales = ::GlobalScales;
+{% if weight and weight.scales_sums %}
+  using SumScales = ::SumScales;
 
 {% endif %}
 {% if scales %}

@@ -145,8 +145,8 @@ class Accumulator : public MmaSums {
 {% endif %}
 
  public:
-{% if weight and weight.quantization.weight_format.has_global_scale %}
-  using GlobalScales = ::GlobalScales;
+{% if weight and weight.scales_sums %}
+  using SumScales = ::SumScales;
 
 {% endif %}
 {% if not arithmetic.promotion %}
