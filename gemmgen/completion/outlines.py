@@ -112,16 +112,18 @@ _WIDE = (
 )
 
 # A quantized weight takes the MMA's rows. The more columns share a decoded row, the less decoding costs.
-_FEW_SPLITS = (("persistent", 1), *(("split_k", slices) for slices in (2, 3, 4, 8)), ("stream_k", 1))
+# In races on an H200, clusters won by 2% at most, and no smaller tile won with stream_k or three slices.
+_FEW_SPLITS = (("persistent", 1), *(("split_k", slices) for slices in (2, 4, 8)))
+_ALONE = ((1, 1),)
 _QUANTIZED = (
-    OutlineSet(_tiles(128, 64, 256, 192, 128), (("persistent", 1), ("split_k", 2), ("stream_k", 1)), (True,)),
-    OutlineSet(_tiles(128, 64, 256, 216) + _tiles(192, 64, 160), _BALANCED, (True,)),
+    OutlineSet(_tiles(128, 64, 256, 192), (*_FEW_SPLITS[:2], ("stream_k", 1)), (True,), clusters=_ALONE),
+    OutlineSet(_tiles(128, 64, 256, 216) + _tiles(192, 64, 160), _BALANCED, (True,), clusters=_ALONE),
     OutlineSet(
         tuple(tile for rows in (64, 128, 192, 256) for tile in _tiles(rows, 128, 32, 64, 96, 128))
         + tuple(tile for rows in (64, 96, 128, 192, 224, 256) for tile in _tiles(rows, 256, 8, 16)),
         _FEW_SPLITS,
         (True,),
-        clusters=((1, 1),),
+        clusters=_ALONE,
     ),
 )
 

@@ -111,4 +111,6 @@ def weight_tile(design: Design, tiling: Tiling) -> WeightTile:
     records = ceil_div(depth, size) if isinstance(size, int) else 1
     run = gated_runs(design, tiling)[0]
     strips, slices = tiling.rows // STRIP_ROWS, depth // quantization.slice_depth
-    return WeightTile(quantization, strips, run, slices, records, *choose_decoder(quantization, design.dtype.a))
+    return WeightTile(
+        quantization, strips, run, slices, records, *choose_decoder(quantization, design.dtype.a)
+    )

@@ -10,6 +10,7 @@ from gemmgen.language.tree import ELEMENTS, Apply, Epilogue, Node, Reduce
 from gemmgen.lowering.arithmetic import MMA_BYTES
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WIDEST_LINE
+from gemmgen.lowering.weights import choose_decoder
 from gemmgen.manifest.format import SCALE_BLOCK
 from gemmgen.manifest.signature import schedule_signature
 from gemmgen.model.table import Numbers, Table
@@ -24,10 +25,15 @@ KINDS = ("wgmma", "wgmma_fp8", "wgmma_int8", "wgmma_tf32", "mma_sync", "mma_sync
 _KIND_SUFFIXES = {"e4m3": "_fp8", "e5m2": "_fp8", "int8": "_int8", "tf32": "_tf32", "fp64": "_fp64"}
 _FOLLOWERS = 8  # with this many readers of a line, half find it in L2 already
 _FOLDS = {"sum": 2, "max": 2, "min": 2, "logsumexp": 10, "argmax": 4, "argmin": 4}  # operations for each term
-# A warp's instructions for each register of weights, by decoder and by the bits of a code.
-_DECODING = {("integer", 4): 5, ("integer", 8): 6, ("float", 4): 8, ("float", 8): 9, ("table", 4): 10}
-_DECODED_WEIGHTS = 4 * 64 * 1.75  # by an SM in a nanosecond, if a register took one instruction
-_DECODER_STALLS = 0.7  # the further time of a warp that has its scheduler to itself
+# A main loop's instructions for each MMA's left operand, by decoder and by the bits of a code.
+_DECODING = {
+    "subnormal": {4: 14, 8: 17},
+    "integer": {4: 20, 8: 24},
+    "float": {4: 28, 8: 36},
+    "table": {4: 41},
+}
+_LEAST_DECODING = 22  # the model was fitted to a loop of so many, and credits no shorter one
+_SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
 _GATHER = 6  # operations for each element
 _GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
@@ -52,7 +58,9 @@ class Counts(NamedTuple):
     # A K block.
     kind: Numbers  # an index into KINDS
     arithmetic: Numbers
-    decoding: Numbers  # of a quantized weight
+    decoding: Numbers  # instructions that each of an SM's schedulers issues for a quantized weight
+    decoders: Numbers  # warps that it takes them from
+    sharers: Numbers  # blocks on the SM. Waves count them as if they ran in turn
     edge: Numbers
     read_lines: Numbers
     short_sums: Numbers
@@ -182,11 +190,15 @@ def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quant
     return _Stream(total, lines, none, STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS, none, none)
 
 
-def _decoding(t: Table, rows: Numbers, quantization: Quantization) -> Numbers:
-    """Returns the nanoseconds in which a K block's weights are decoded. Each wgmma across does so anew."""
-    format = quantization.weight_format
-    instructions = rows * t.depth * t.cuts * _DECODING["integer", format.bits]
-    return np.asarray(instructions / _DECODED_WEIGHTS * (1 + _DECODER_STALLS / ceil_div(rows, MMA_ROWS)))
+def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: str) -> Numbers:
+    """Each wgmma across decodes the weights anew."""
+    instructions = _DECODING[choose_decoder(quantization, input_type)[0]][quantization.weight_format.bits]
+    operands = rows / MMA_ROWS * t.depth * (DTYPES[input_type].size / MMA_BYTES) * t.cuts
+    return np.asarray(operands * max(instructions, _LEAST_DECODING))
+
+
+def _sharers(t: Table, grid: Grid) -> Numbers:
+    return 1.0 + (t.rows <= _SHARED_TILE[0]) * (t.columns <= _SHARED_TILE[1]) * (grid.waves > 1)
 
 
 def _scales(t: Table) -> Numbers:
@@ -210,6 +222,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
     stage_lines = left.lines + right.lines
+    sharers = _sharers(t, g) if quantization else none + 1
     left_requests, right_requests = left.requests / t.across, right.requests / t.down  # of one block
     gathers = oriented(t, (schedule.gather == "a", schedule.gather == "b"))
     gathered_runs = gathers[0] * left.lines / left.run + gathers[1] * right.lines / right.run
@@ -271,7 +284,9 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         is_grouped=none + bool(schedule.grouped),
         kind=none + KINDS.index(kind if kind in KINDS else family.name),
         arithmetic=products * (2e9 / unit_rate(workload, own_rates)) * g.width,
-        decoding=_decoding(t, rows, quantization) if quantization else none,
+        decoding=_decoding(t, rows, quantization, schedule.dtype.a) if quantization else none,
+        decoders=ceil_div(rows, MMA_ROWS) * sharers,
+        sharers=sharers,
         edge=t.edge,
         read_lines=read_lines,
         short_sums=short_sums,
@@ -286,7 +301,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         misses=left_requests / (1 + across * t.across / _FOLLOWERS)
         + right.requests / pairs / (1 + panels * t.down / _FOLLOWERS),
         straddlers=left_requests * left.straddles + right_requests * right.straddles,
-        stages=t.stages,
+        stages=(t.stages - 1) * sharers + 1,
         results=results * halves,
         operations=results * _operations(epilogue, t, matrices * is_transposed),
         operand_lines=results * (max(0, sum(operand_sizes) - 2) * family.is_asynchronous) / out_line,
@@ -294,7 +309,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         copied_results=results * np.logical_not(in_chunks),
         prompt_results=results if schedule.backend == "cute" else none,
         narrow_subtiles=t.rows / MMA_ROWS * ~_is_multiple(out_width, LINE / out_size),
-        cluster_sums=t.sums_in_cluster * g.waves,
+        cluster_sums=t.sums_in_cluster * ceil_div(g.waves, sharers),
         workspace_sums=np.where(t.slices > 1, g.waves * (1 - t.sums_in_cluster), t.is_streamed),
         parts=g.parts,
         skewed=g.skewed,

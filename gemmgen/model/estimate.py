@@ -13,7 +13,12 @@ from gemmgen.model.counts import KINDS, Counts
 from gemmgen.model.table import Numbers
 from gemmgen.model.weights import Weights
 
-_SHOWN_DECODING = 0.15  # the share of a decoder's time that the MMAs do not hide. It is a guess
+# These were fitted to int4 kernels on an H200. They are no Weights, since calibration races no such kernel.
+_DECODING_INSTRUCTION = 0.69  # nanoseconds
+_LONE_DECODER = 0.22  # further, as a share, for a warp that has its scheduler to itself
+_SHOWN_MMAS = 0.31  # the share of the MMAs' time that adds to the decoder's
+_DECODING_BLOCK = 32  # nanoseconds
+_DECODING_ENERGY = 1.0  # of an instruction; set so that large tiles rank as they raced
 
 
 class Estimate(NamedTuple):
@@ -48,7 +53,10 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
     overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) + w.promotion * c.short_sums
     overhead += w.scale * c.scales + w.promotion_wait * c.is_lone * (c.short_sums > 0)
     time = c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
-    return _slowest(time + _SHOWN_DECODING * c.decoding, c.decoding) if c.decoding.any() else np.asarray(time)
+    if not c.decoding.any():
+        return np.asarray(time)
+    decoding = c.decoding * _DECODING_INSTRUCTION + _DECODING_BLOCK + _SHOWN_MMAS * time
+    return _slowest(time, decoding * (1 + _LONE_DECODER * (c.decoders == 1)))
 
 
 def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tuple[Numbers, Numbers]:
@@ -108,6 +116,7 @@ def estimate(c: Counts, w: Weights) -> Estimate:
 
     energy = c.arithmetic * _by_kind(c, *(getattr(w, f"{name}_energy") for name in KINDS))
     energy += w.mma_read_energy * c.read_lines + w.intake_energy * c.stage_lines + w.request_energy * requests
+    energy += _DECODING_ENERGY * c.decoding
     energy = c.mean_blocks * energy + w.memory_energy * (c.read + c.reload + c.write)
     earlier, ends = (c.waves - 1) * (main + between), launch + last + sums
     unthrottled = _slowest(earlier + main, memory) + ends

@@ -76,7 +76,7 @@ def test_quantized_weights_pass(emulator, name):
 
 def test_a_kernel_that_misreads_a_weight_fails(emulator):
     kernel = compile_for_hopper(schedule := weights.SCHEDULES["int4 wide"]).artifact
-    source = kernel.cubins[0].replace(b"both_from(zeros[fragment], i % 2)", b"both_from(zeros[fragment], 0)")
+    source = kernel.cubins[0].replace(b"(zeros[slot % IN_PLACE], half)", b"(zeros[slot % IN_PLACE], 0)")
     candidate = Candidate("faulty", replace(kernel, cubins=(source,)))
     (row,) = trial.measure(problem_of((5, 50, 200), **schedule), [candidate], Options(timed=False))
     assert row.status == "wrong"

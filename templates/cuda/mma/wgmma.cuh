@@ -12,7 +12,12 @@ struct Descriptor {
   DEVICE u64 at(u32 position, u32 k) const {
     constexpr u64 swizzle = Tile::LINE_BYTES == 128 ? 1 : Tile::LINE_BYTES == 64 ? 2 : 3;
     constexpr u64 next_eight_lines = 8 * Tile::LINE_BYTES / 16;
+{% if weight %}
+    // As a 64-bit sum this takes one instruction, beside a decoder that has none to spare.
+    return (swizzle << 62 | next_eight_lines << 32 | low) + tile_offset<Tile>(position, k) / 16;
+{% else %}
     return swizzle << 62 | next_eight_lines << 32 | (low + tile_offset<Tile>(position, k) / 16);
+{% endif %}
   }
 };
 
