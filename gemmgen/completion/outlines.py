@@ -120,7 +120,7 @@ _QUANTIZED = (
     OutlineSet(_tiles(128, 64, 256, 216) + _tiles(192, 64, 160), _BALANCED, (True,), clusters=_ALONE),
     OutlineSet(
         tuple(tile for rows in (64, 128, 192, 256) for tile in _tiles(rows, 128, 32, 64, 96, 128))
-        + tuple(tile for rows in (64, 96, 128, 192, 224, 256) for tile in _tiles(rows, 256, 8, 16)),
+        + tuple(tile for rows in (64, 96, 128, 192, 224) for tile in _tiles(rows, 256, 8, 16)),
         _FEW_SPLITS,
         (True,),
         clusters=_ALONE,
