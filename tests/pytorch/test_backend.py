@@ -293,6 +293,17 @@ def test_the_log_names_a_grouped_product(device, launches, caplog):
     assert "the backend has no translation for aten._grouped_mm" in caplog.text
 
 
+def test_a_subgraphs_products_stay_with_pytorch(device, launches, caplog):
+    def function(x, w, first, second, is_first):
+        return torch.cond(is_first, lambda y: y @ first, lambda y: y @ second, ((x @ w).relu(),))
+
+    tensors = x, w, _, second = randoms(device, (M, K), (K, N), (N, K), (N, K))
+    with caplog.at_level(logging.INFO, "gemmgen"):
+        found = compiled(function)(*tensors, torch.tensor(False, device=device))
+    assert_close(found, (x.double() @ w.double()).relu() @ second.double(), roundings=2)
+    assert launches.epilogues == ["out: relu(acc)"] and "it is in a subgraph" in caplog.text
+
+
 def test_an_import_names_the_backend_once():
     register()
     assert torch.compiler.list_backends().count("gemmgen") == 1

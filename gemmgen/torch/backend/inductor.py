@@ -20,6 +20,7 @@ from gemmgen.torch.backend.site import UP, ArrayForm, SiteForm
 
 _UNKNOWN_SIZE = 1024  # is assumed for a size that depends on the data
 _IMPORT = "from gemmgen.torch.backend.site import ArrayForm, SiteForm, Site"
+_NESTED = "gemmgen_nested"  # a key of a subgraph's `meta`
 _ROOT = re.compile(r".*(\]|\(\))\.")  # how Dynamo reached the model, as in L['self'].
 
 # Compiling
@@ -55,6 +56,14 @@ class _Decompositions(dict[Any, Any]):
         return _Decompositions, (self._own,)
 
 
+def _compile_inner(module: GraphModule, *arguments: Any, **keywords: Any) -> Any:
+    """Mark the subgraphs, since a pass sees each of them alone and cannot tell it from a whole graph."""
+    for each in module.modules():
+        if each is not module and isinstance(each, GraphModule):
+            each.meta[_NESTED] = True
+    return compile_fx.compile_fx_inner(module, *arguments, **keywords)
+
+
 def compile_with(
     rewrite: Callable[[Graph], None],
     key: str | None,
@@ -69,7 +78,7 @@ def compile_with(
     # Inductor would time cuBLAS to decide on padded copies of a product's operands.
     patches = {"shape_padding": False, **given, "post_grad_custom_post_pass": _Pass(rewrite, key, earlier)}
     table = _Decompositions(decompositions)
-    return compile_fx.compile_fx(module, inputs, config_patches=patches, decompositions=table)
+    return compile_fx.compile_fx(module, inputs, _compile_inner, config_patches=patches, decompositions=table)
 
 
 def reset() -> None:
@@ -79,8 +88,10 @@ def reset() -> None:
         reset_cudagraph_trees()
 
 
-def objection() -> str:
-    """Return why the graph that is being compiled cannot call gemmgen, or an empty string if it can."""
+def objection(graph: Graph) -> str:
+    """Return why the graph cannot call gemmgen, or an empty string if it can."""
+    if graph.owning_module.meta.get(_NESTED):  # Inductor runs it on fake tensors, which no launch takes.
+        return "it is in a subgraph, as of torch.cond, torch.while_loop or nested_compile_region"
     return "cpp_wrapper and fx_wrapper cannot call gemmgen" if config.cpp_wrapper or config.fx_wrapper else ""
 
 

@@ -76,13 +76,13 @@ def _take_sum(node: Node, ones: sums.Ones, mutations: Mutations) -> None:
 
 def rewrite(graph: Graph) -> None:
     nodes = list(graph.nodes)
-    mutations = Mutations(nodes)
+    mutations, objection = Mutations(nodes), inductor.objection(graph)
     for node in nodes:
         if not (is_product(node) and node.users):  # One that has joined an earlier kernel has no users.
             continue
         try:
-            if reason := inductor.objection():
-                raise Unsupported(reason)
+            if objection:
+                raise Unsupported(objection)
             choice = _best(read_product(node), mutations)
         except Unsupported as reason:
             log.left(node, str(reason))
@@ -90,5 +90,5 @@ def rewrite(graph: Graph) -> None:
             log.taken(choice)
             _replace(choice.fusion)
     ones = sums.Ones()
-    for node in [node for node in graph.nodes if sums.is_column_sum(node) and not inductor.objection()]:
+    for node in [node for node in graph.nodes if not objection and sums.is_column_sum(node)]:
         _take_sum(node, ones, mutations)
