@@ -235,7 +235,8 @@ def teach(
     `arrays` are those that `run` was given, by name and in order, and each is a view of one of the tensors
     that starts where that does. A new `out` will have the shape and strides of `result`, if that is given.
     """
-    library = library_of(type(tensors[0]))
+    library, (source, b) = library_of(type(tensors[0])), _unpack(source, arrays["a"], arrays["b"])
+    arrays = {**arrays, "b": b}
     if not (library and library.has_guards and (scan := library.scan(tuple(arrays.values())))):
         return
     names = tuple(part for name in arrays if name not in MATRICES for part in (name, None))

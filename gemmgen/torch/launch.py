@@ -58,15 +58,15 @@ def plain_selector(x: Tensor, is_tf32_allowed: bool, biased: bool) -> Selector:
 
 
 @functools.cache
-def _selector_of(epilogue: str, tf32: bool) -> Selector:
+def epilogue_selector(epilogue: str, tf32: bool) -> Selector:
     fields = {"epilogue": epilogue, "precision": "tf32" if tf32 else "full"}
     return _QuietSelector(read_schedule(fields, needs_types=False), out_types={})
 
 
-def launch_into(epilogue: str, a: Tensor, b: Tensor, out: Tensor | None = None, **operands: Any) -> None:
+def launch_into(epilogue: str, a: Tensor, b: Tensor, out: Tensor | None = None, **operands: Any) -> Any:
     """Launch a product with any epilogue. Its outputs are among the operands, and None is left out."""
-    selector = _selector_of(epilogue, a.dtype is torch.float32 and uses_tf32(a.device))
-    dispatch.run(selector, a, b, out, operands, None, None)
+    selector = epilogue_selector(epilogue, a.dtype is torch.float32 and uses_tf32(a.device))
+    return dispatch.run(selector, a, b, out, operands, None, None)
 
 
 def with_axes_of(x: Tensor, result: Tensor) -> Tensor:

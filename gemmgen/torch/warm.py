@@ -14,7 +14,7 @@ Layout = int
 AS_GIVEN, SECOND_TRANSPOSED, FIRST_TRANSPOSED = range(3)
 
 
-def launch_again(layout: Layout, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor | None:
+def launch_again(layout: Layout | str, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor | None:
     """Repeat a product that was remembered for tensors like these, if there is one."""
     owner = layout, first.dtype is float32 and allows_tf32()
     return shortcuts.take(owner, (first, second) if bias is None else (first, second, bias))

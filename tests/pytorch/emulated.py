@@ -13,6 +13,7 @@ from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.taken import unwrap
 from gemmgen.runtime.views import View, dtype_name
 from gemmgen.torch import support, warm
+from gemmgen.torch.quantized import linear
 from gemmgen.torch.small_kernel import SmallKernel
 from tests.emulated.device import emulate
 
@@ -90,7 +91,8 @@ class _Memory:
     def _plain_copy(self, tensor):
         """Any other tensor stays as it is, for the shortcuts to turn down."""
         is_plain = tensor is not None and support.is_plain(tensor) and support.has_its_values(tensor)
-        return self.copy_of(tensor) if is_plain and tensor.is_cpu and tensor.is_floating_point() else tensor
+        is_operand = is_plain and (tensor.is_floating_point() or tensor.dtype is torch.int8)  # packed bytes
+        return self.copy_of(tensor) if is_operand and tensor.is_cpu else tensor
 
     def launch_again(self, launch_again, caller, *tensors):
         try:
@@ -126,4 +128,5 @@ def emulate_torch():
         patch.setattr(SmallKernel, "source", lambda *arguments: _NO_OPERANDS + source(*arguments))
         for name in ("launch_again", "remember"):
             patch.setattr(warm, name, functools.partial(getattr(memory, name), getattr(warm, name)))
+        patch.setattr(linear, "remember", functools.partial(memory.remember, linear.remember))
         yield

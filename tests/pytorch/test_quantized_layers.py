@@ -42,8 +42,9 @@ def assert_near(found, expected, error=0.01):
 @pytest.fixture
 def products(monkeypatch, device):
     """List whether each product had a packed weight."""
-    from gemmgen.runtime import dispatch
+    from gemmgen.runtime import dispatch, shortcuts
 
+    monkeypatch.setattr(shortcuts, "_table", {})
     seen, run = [], dispatch.run
 
     def spy(source, a, b, *others):
@@ -70,7 +71,10 @@ def test_a_quantized_model_has_its_twin_s_results_and_gradients(device, products
         assert torch.equal(model(x), results[0][0])
         with torch.autocast(device, torch.bfloat16):
             assert torch.equal(model(x.float()), results[0][0])
-        assert products == ["int4"] * 6
+        assert products[:2] == ["int4"] * 2
+        products.clear()
+        assert_near(model(-x), twin(-x))
+        assert not products  # A shortcut has repeated them.
         assert_near(model.float()(x.float()), twin.float()(x.float()))  # which no kernel takes
 
 

@@ -9,11 +9,12 @@ from torch.nn import functional
 from torch.utils.flop_counter import register_flop_formula
 
 from gemmgen.errors import UsageError
-from gemmgen.torch import support
-from gemmgen.torch.launch import as_matrix, launch_into, with_axes_of
+from gemmgen.runtime import dispatch
+from gemmgen.torch import support, warm
+from gemmgen.torch.launch import as_matrix, epilogue_selector, launch_into, with_axes_of
 from gemmgen.torch.layers import linear
 from gemmgen.torch.product import define_op
-from gemmgen.torch.quantized.blocks import with_block_scales
+from gemmgen.torch.quantized.blocks import BlockWeight, with_block_scales
 from gemmgen.torch.quantized.decoding import decode
 from gemmgen.torch.quantized.forms import as_weight, has_kernels, read_form
 
@@ -36,8 +37,23 @@ def can_launch_directly(tensors: list[Tensor]) -> bool:
     return not is_tracked and all(map(support.has_its_values, tensors))
 
 
+def _epilogue(bias: Tensor | None) -> str:
+    return "acc" if bias is None else "acc + bias[n]"
+
+
+def remember(form: str, x: Tensor, data: Tensor, bias: Tensor | None, result: Tensor) -> None:
+    """Let `warm.launch_again` repeat a product, with the form as its layout."""
+    if x.ndim == 2 or x.is_contiguous():  # any other was copied
+        others = {} if bias is None else {"bias": bias}
+        arrays = {"a": as_matrix(x), "b": as_weight(data, form, is_transposed=True), **others}
+        selector = epilogue_selector(_epilogue(bias), False)
+        dispatch.teach((form, False), (x, data, *others.values()), selector, arrays, result)
+
+
 def _launch(x: Tensor, data: Tensor, bias: Tensor | None, form: str) -> Tensor:
     """Where there is no kernel, as on a CPU or for fp32, the weight is decoded for the call."""
+    if (result := warm.launch_again(form, x, data, bias)) is not None:
+        return result
     rows, weight = as_matrix(x), as_weight(data, form, is_transposed=True)
     if rows.shape[1] != weight.form.k or x.device != data.device:
         raise UsageError(
@@ -46,10 +62,13 @@ def _launch(x: Tensor, data: Tensor, bias: Tensor | None, form: str) -> Tensor:
         )
     if not has_kernels(x.device, x.dtype, form):
         return with_axes_of(x, functional.linear(rows, decode(data, form, x.dtype), bias))
-    out = rows.new_empty(rows.shape[0], weight.form.n)
-    a, b, named = with_block_scales(rows, weight, {"bias": bias})
-    launch_into("acc" if bias is None else "acc + bias[n]", a, b, out, **named)
-    return with_axes_of(x, out)
+    if isinstance(weight, BlockWeight):
+        a, b, named = with_block_scales(rows, weight, {"bias": bias})
+        launch_into(_epilogue(bias), a, b, out := rows.new_empty(rows.shape[0], weight.form.n), **named)
+        return with_axes_of(x, out)
+    result = with_axes_of(x, launch_into(_epilogue(bias), rows, weight, bias=bias))
+    remember(form, x, data, bias, result)
+    return result
 
 
 def _fake(x: Tensor, data: Tensor, bias: Tensor | None, form: str) -> Tensor:
