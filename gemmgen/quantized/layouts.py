@@ -174,7 +174,18 @@ def read_gpt_oss(tensors: LayerTensors) -> QuantizedLayer:
     return QuantizedLayer(plain_weight(codes, "mxfp4", scales))
 
 
-def read_block_fp8(tensors: LayerTensors, block_rows: int) -> QuantizedLayer:
+def read_compressed_fp8(tensors: LayerTensors, has_row_scales: bool) -> QuantizedLayer:
+    """A whole row, or else the whole weight, has one scale."""
+    arrays, codes = tensors.arrays, tensors.take(".weight", ("e4m3",), ["N", "K"])
+    n, k = codes.shape
+    scales = tensors.take(".weight_scale", FLOAT_SCALES, *([[n, 1]] if has_row_scales else [[1], []]))
+    scales = scales if has_row_scales else arrays.repeat(scales.reshape(1, 1), n, 0)
+    return QuantizedLayer(plain_weight(arrays.view(codes, "uint8"), "e4m3", scales, group_size=k))
+
+
+def read_block_fp8(
+    tensors: LayerTensors, block_rows: int, scale_suffix: str = "_scale_inv"
+) -> QuantizedLayer:
     """The scales multiply, despite their name. Stacked experts are a parameter, with no ".weight"."""
     arrays = tensors.arrays
     suffix = "" if "" in tensors or "_scale_inv" in tensors else ".weight"
@@ -182,7 +193,7 @@ def read_block_fp8(tensors: LayerTensors, block_rows: int) -> QuantizedLayer:
     *experts, n, k = codes.shape
     shape = [*experts, group_count(n, block_rows), group_count(k, 128)]
     scales = scale_values(
-        arrays, tensors.take(f"{suffix}_scale_inv", FLOAT_SCALES + _EXPONENTS, shape), "e8m0"
+        arrays, tensors.take(suffix + scale_suffix, FLOAT_SCALES + _EXPONENTS, shape), "e8m0"
     )
     scales = arrays.contiguous(arrays.repeat(scales, min(block_rows, n), -2)[..., :n, :])
     return QuantizedLayer(plain_weight(arrays.view(codes, "uint8"), "e4m3", scales), block_rows=block_rows)

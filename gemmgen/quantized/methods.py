@@ -150,10 +150,29 @@ def _compressed_floats(reader: LayerReader, format: str, weights: Settings) -> L
     return reader
 
 
+def _block_rows(config: Settings, key: str) -> int:
+    rows, columns = config.counts(key, 2)
+    if columns not in FORMATS["e4m3"].group_sizes:
+        config.refuse(key, f"blocks of {either(FORMATS['e4m3'].group_sizes)} along K")
+    return rows
+
+
+def _compressed_fp8(weights: Settings) -> LayerReader:
+    weights.choice("type", ["float"])
+    weights.choice("num_bits", [8])
+    weights.choice("symmetric", [True], True)
+    strategy = weights.choice("strategy", ["tensor", "channel", "block"])
+    if strategy != "block":
+        return partial(layouts.read_compressed_fp8, has_row_scales=strategy == "channel")
+    rows = _block_rows(weights, "block_structure")
+    return partial(layouts.read_block_fp8, block_rows=rows, scale_suffix="_scale")
+
+
 _COMPRESSED_FORMATS: dict[str, Callable[[Settings], LayerReader]] = {
     "pack-quantized": _compressed_integers,
     "nvfp4-pack-quantized": partial(_compressed_floats, layouts.read_compressed_nvfp4, "nvfp4"),
     "mxfp4-pack-quantized": partial(_compressed_floats, layouts.read_compressed_mxfp4, "mxfp4"),
+    "float-quantized": _compressed_fp8,
 }
 
 
@@ -214,9 +233,7 @@ def _block_fp8(config: Settings) -> Recipe:
     config.choice("expert_dtype", ["fp8"], "fp8")
     # GPTQModel gives its tensors the same names, but divides by them.
     config.forbid("weight_scale_semantics", "GPTQModel's inverse scales")
-    rows, columns = config.counts("weight_block_size", 2)
-    if columns not in FORMATS["e4m3"].group_sizes:
-        config.refuse("weight_block_size", f"blocks of {either(FORMATS['e4m3'].group_sizes)} along K")
+    rows = _block_rows(config, "weight_block_size")
     skips = _transformers_skips(config, "modules_to_not_convert", "ignored_layers")
     return Recipe([(_any_layer, partial(layouts.read_block_fp8, block_rows=rows))], skips)
 

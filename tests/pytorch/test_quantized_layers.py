@@ -176,6 +176,8 @@ def test_what_is_left_and_what_is_refused(device):
         model.a(torch.ones(2, 9, device=device))
     with pytest.raises(UsageError, match=r"floating-point numbers, not torch\.int8"):
         model.a(torch.ones(2, 8, device=device).to(model.a.weight.dtype))
+    with pytest.raises(UsageError, match=r"converted to torch\.float32"):
+        model.a.type(torch.float32)(torch.ones(2, 8, device=device))
 
 
 @pytest.mark.parametrize(

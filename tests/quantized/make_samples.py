@@ -143,7 +143,12 @@ def compressed_tensors(presets, shape=(13, 256), **changes):
             overall = layer.weight_global_scale.data = generate_gparam(layer.weight.min(), layer.weight.max())
         if hasattr(layer, "input_global_scale"):
             layer.input_global_scale.data.fill_(1)
-        in_groups = layer.weight.reshape(*layer.weight_scale.shape, -1)
+        in_groups = layer.weight
+        if settings.strategy == "block":
+            in_groups = (
+                in_groups.unflatten(0, (len(layer.weight_scale), -1)).unflatten(2, (-1, 128)).transpose(1, 2)
+            )
+        in_groups = in_groups.reshape(*layer.weight_scale.shape, -1)
         scales, zeros = calculate_qparams(in_groups.amin(-1), in_groups.amax(-1), settings, overall)
         layer.weight_scale.data.copy_(scales)
         layer.weight_zero_point.data.copy_(zeros)
@@ -262,6 +267,11 @@ SAMPLES = {
     ),
     "compressed_nvfp4": partial(compressed_tensors, {"Linear": "NVFP4"}, (13, 176)),
     "compressed_mxfp4": partial(compressed_tensors, {"Linear": "MXFP4A16"}, (13, 160)),
+    "compressed_fp8_tensor": partial(compressed_tensors, {"Linear": "FP8"}, (6, 40)),
+    "compressed_fp8_channel": partial(compressed_tensors, {"Linear": "FP8_DYNAMIC"}, (6, 200)),
+    "compressed_fp8_block": partial(
+        compressed_tensors, {"Linear": "FP8_BLOCK"}, (8, 256), block_structure=[4, 128]
+    ),
     "gpt_oss": gpt_oss,
     "modelopt_nvfp4": modelopt,
     "nf4": partial(bitsandbytes, (13, 128), double=False, storage=torch.bfloat16),

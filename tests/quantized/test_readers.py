@@ -130,6 +130,8 @@ def test_no_missing_misshapen_or_mistyped_tensor_is_read(name):
                 continue
             array = np.atleast_1d(tensors[key])
             damaged = [np.concatenate([array, array], axis) for axis in range(array.ndim)]
+            if key.endswith(".weight"):  # Along an axis that has one scale, only the model knows its size.
+                del damaged[{"compressed_fp8_tensor": 0, "compressed_fp8_channel": 1}.get(name, array.ndim) :]
             damaged += [array[..., None, None], np.zeros(array.shape, np.complex128)]
             states = [tensors | {key: each} for each in damaged]
             if not key.endswith("g_idx") or config["desc_act"]:

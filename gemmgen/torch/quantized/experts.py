@@ -15,7 +15,7 @@ from gemmgen.torch.moe.activations import ACTIVATIONS, Gated
 from gemmgen.torch.product import define_op
 from gemmgen.torch.quantized.decoding import decode
 from gemmgen.torch.quantized.forms import as_weight, form_text, has_kernels
-from gemmgen.torch.quantized.linear import can_launch_directly, computing_type
+from gemmgen.torch.quantized.linear import can_launch_directly, check_bytes, computing_type
 from gemmgen.torch.support import keep_dynamo_out
 
 
@@ -72,6 +72,9 @@ def quantized_experts(
     """
     if not isinstance(x, Tensor):
         raise UsageError(f"x must be a tensor, not a {type(x).__name__}")
+    for weight in (gate_up, down):
+        if weight.form:
+            check_bytes(weight.data)
     dtype = computing_type(x)
     # The checks see a tensor of each packed weight's shape, which takes no memory.
     shaped = [

@@ -29,6 +29,14 @@ def computing_type(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if is_cast and x.dtype is not torch.float64 else x.dtype
 
 
+def check_bytes(data: Tensor) -> None:
+    if data.dtype is not torch.int8:
+        raise UsageError(
+            f"a quantized layer's weight is packed int8, but has been replaced or converted to {data.dtype}, "
+            "as by tie_weights() or type(); load the model again"
+        )
+
+
 def can_launch_directly(tensors: list[Tensor]) -> bool:
     """Return whether nothing needs to see an op: no tracer, no mode and no autograd."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
@@ -100,6 +108,7 @@ def _flops(x: torch.Size, data: Any, bias: Any, form: str, **keywords: Any) -> i
 
 
 def quantized_linear(x: Tensor, data: Tensor, bias: Tensor | None, form: str) -> Tensor:
+    check_bytes(data)
     dtype = computing_type(x)
     x = x if x.dtype is dtype else x.to(dtype)
     bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
