@@ -229,7 +229,7 @@ def test_a_missing_tensor_is_refused(dropped, message, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral", "gpt_oss"])
-def test_patch_quantizes_conv1d_and_experts(kind, device):
+def test_patch_quantizes_conv1d_and_experts(kind, device, tmp_path):
     slow_on_a_cpu(device)
     options = {} if kind == "gpt2" else EXPERTS
     model, twin, text = make(kind, **options).to(device), make(kind, **options).to(device), TEXT.to(device)
@@ -237,4 +237,26 @@ def test_patch_quantizes_conv1d_and_experts(kind, device):
     assert len(report.quantized) == (4 if kind == "gpt2" else 5) and [*report.unquantized] == ["lm_head"]
     for layer in twin.modules():
         layer.is_transposed = getattr(layer, "is_transposed", type(layer).__name__ == "Conv1D")
-    assert_near(model.float()(text).logits, twin_of(model, twin).float()(text).logits, 0.02)
+    model.save_pretrained(tmp_path)
+    found, again = model.float()(text).logits, from_pretrained(tmp_path, device_map=device)
+    assert_near(found, twin_of(model, twin).float()(text).logits, 0.02)
+    assert_near(again.float()(text).logits, found, 1e-5)
+
+
+@pytest.mark.parametrize("case", ["llama", "activation_order"])
+def test_lora_trains_on_a_quantized_model(device, case, tmp_path):
+    slow_on_a_cpu(device)
+    peft = pytest.importorskip("peft")
+    folder, twin = checkpoint_and_twin(case, tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    text, gradients = TEXT.to(device), []
+    for base in (twin, from_pretrained(folder, device_map=device)):
+        torch.manual_seed(0)
+        (model := peft.get_peft_model(base, config)).train()
+        model(own := text.to(base.device), labels=own).loss.backward()
+        gradients.append(torch.cat([x.grad.flatten().cpu() for x in model.parameters() if x.requires_grad]))
+    assert_near(*gradients, 0.05)
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(from_pretrained(folder, device_map=device), tmp_path / "adapter")
+    with torch.no_grad():
+        assert_near(again(text).logits, model(text).logits)
