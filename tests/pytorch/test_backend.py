@@ -258,6 +258,22 @@ def test_an_input_is_read_before_it_is_overwritten(device, launches):
     assert len(launches) == 2
 
 
+def test_a_result_is_not_overwritten_while_a_view_needs_it(device, launches):
+    slow_on_a_cpu(device)
+
+    def function(x, w, wide, tall, index):
+        y, (gate, up) = x @ w, (x @ wide).chunk(2, -1)
+        results = y, y.relu(), gate, up, tall.sum(0).view(2, 8)
+        views = [each.t() for each in results]
+        changed = [each.index_put((index,), each.new_full((), 9)) for each in results]
+        return *(view @ each for view, each in zip(views, changed, strict=True)), gate * up
+
+    tensors = randoms(device, (M, K), (K, N), (K, 2 * N), (1040, 16))
+    index = torch.tensor([1], device=device)
+    assert_close(compiled(function)(*tensors, index), function(*in_fp64(tensors), index), roundings=4)
+    assert len(launches) >= 7
+
+
 def test_inductors_caches_keep_a_graph(device, launches):
     model, x = block(device)
     with fresh_cache():

@@ -171,6 +171,12 @@ def insert_op(place: Node, target: Any, *arguments: Any, **keywords: Any) -> Nod
     return node
 
 
+def share_storage(node: Node, other: Node) -> None:
+    """Make a node's fake tensor a view of another's, which has as many elements. `insert_launch` says why."""
+    with V.fake_mode:
+        node.meta["val"] = value_of(other).view(value_of(node).shape)
+
+
 def insert_launch(
     place: Node, form: SiteForm, inputs: Sequence[tuple[Node, Any]], stored: Sequence[Node]
 ) -> list[Node]:
@@ -182,11 +188,12 @@ def insert_launch(
     with graph.inserting_before(place):
         launch = graph.call_function(gemmgen_launch, (repr(form[:3]), nodes))
         results = [graph.call_function(operator.getitem, (launch, index)) for index in range(len(stored))]
-    with V.fake_mode:
-        values = [value_of(node).new_empty(value_of(node).shape) for node in stored]
-    launch.meta = {**place.meta, "val": tuple(values), "gemmgen": (form, [shape for _, shape in inputs])}
-    for result, node, value in zip(results, stored, values, strict=True):
-        result.meta = {**node.meta, "val": value}
+    # Each result keeps its fake tensor. Inductor finds a value's views by their fake storage, which 2.11 may
+    # fail to update, and would then write in place to a result that a view still needs.
+    values = tuple(map(value_of, stored))
+    launch.meta = {**place.meta, "val": values, "gemmgen": (form, [shape for _, shape in inputs])}
+    for result, node in zip(results, stored, strict=True):
+        result.meta = dict(node.meta)
     return results
 
 

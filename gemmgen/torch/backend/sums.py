@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from gemmgen.torch.backend.graphs import is_in_memory
-from gemmgen.torch.backend.inductor import insert_op, is_dense, likely, value_of
+from gemmgen.torch.backend.inductor import insert_op, is_dense, likely, share_storage, value_of
 from gemmgen.torch.backend.operations import aten
 
 LEAST_ROWS = 1024  # Inductor sums fewer in one launch.
@@ -57,4 +57,5 @@ class Ones:
             product = insert_op(node, aten.mm.default, *factors)
         else:
             product = insert_op(node, aten.mm.dtype, *factors, result.dtype)
+        share_storage(product, node)
         return product, insert_op(node, aten.reshape.default, product, list(result.shape))
