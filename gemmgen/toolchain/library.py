@@ -61,7 +61,7 @@ def write_library(
 
 def _kernel_files(kernels: Sequence[Artifact]) -> tuple[tuple[str, ...], dict[str, bytes]]:
     """Returns each manifest's stem, and all the files. Kernels that have the same cubin share its file."""
-    stems, files = [], {}
+    stems, files = list[str](), dict[str, bytes]()
     for kernel in kernels:
         modules = [replace(x, cubin=f"{x.sha256[:DIGEST_LENGTH]}.cubin") for x in kernel.manifest.modules]
         files |= {module.cubin: cubin for module, cubin in zip(modules, kernel.cubins, strict=True)}
