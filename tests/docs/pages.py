@@ -21,6 +21,17 @@ class Snippet:
     language: str
     text: str
     place: str
+    output: str = ""  # the `text` block that follows with nothing between
+
+    @property
+    def shows_error(self):
+        return self.output.startswith("error:")
+
+    @property
+    def file_name(self):
+        """A block is a whole file if its first line is a comment that holds only the file's name."""
+        named = re.match(r"(?:#|/\*) (\w+\.(?:yaml|c))(?: \*/)?\n", self.text)
+        return named and named[1]
 
 
 @dataclass(frozen=True)
@@ -33,15 +44,21 @@ class Page:
     def code(self, *languages):
         return [snippet for snippet in self.snippets if snippet.language in languages]
 
+    def save_files(self, folder):
+        for snippet in self.snippets:
+            if snippet.file_name:
+                (folder / snippet.file_name).write_text(snippet.text, encoding="utf-8")
+
 
 @functools.cache
 def read_page(path):
     page, headings = Page(path, [], [], []), Counter()
     tokens = MarkdownIt("commonmark").enable("table").parse(path.read_text("utf-8"))
-    for before, token in zip([None, *tokens], tokens, strict=False):
+    for before, token, after in zip([None, *tokens], tokens, [*tokens[1:], None], strict=False):
         place = f"{path.name}:{token.map[0] + 1}" if token.map else path.name
         if token.type in ("fence", "code_block"):
-            page.snippets.append(Snippet(token.info.strip(), token.content, place))
+            output = after.content if after and after.info.strip() == "text" else ""
+            page.snippets.append(Snippet(token.info.strip(), token.content, place, output))
         for child in token.children or ():
             if child.type == "code_inline":
                 page.snippets.append(Snippet(INLINE, child.content, place))
@@ -68,6 +85,10 @@ def each_page(*languages):
 def each_snippet(*languages):
     snippets = [snippet for page in PAGES for snippet in page.code(*languages)]
     return pytest.mark.parametrize("snippet", snippets, ids=lambda snippet: snippet.place)
+
+
+def page_of(snippet):
+    return next(page for page in PAGES if snippet in page.snippets)
 
 
 def whole_schedule(snippet):

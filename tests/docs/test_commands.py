@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from gemmgen.cli.main import main
-from gemmgen.errors import UnavailableError
+from gemmgen.errors import UnavailableError, UsageError
 from gemmgen.toolchain import cute
 from gemmgen.toolchain.worker import Worker
 from tests.docs.pages import INLINE, ROOT, Snippet, each_page
@@ -20,6 +20,8 @@ _ENDS = {"&&", "||", ";", "|", ">", ">>"}
 # For a file that the reader is to have written. This one compiles quickly.
 _OWN_SCHEDULE = "dtype: bf16\ntile: 128x32x64\nalignment: 16\n"
 _RECORDING = 'm,n,k,fields\n16,64,64,"{tile: 128x32x64, alignment: 16}"\n'  # stands for calls.csv
+# The figures that change with NVRTC's version.
+_COMPILED_FIGURE = re.compile(r"[\d,]+(?= registers| at launch| B of spills)")
 
 
 class NeedsGpu(BaseException):
@@ -62,23 +64,39 @@ def parse(arguments):
         main.commands[name].make_context(name, rest)
 
 
-def run_gemmgen(arguments, unwritten, place):
-    """`unwritten` has the arguments of the commands that were stopped, whose outputs are missing."""
+def run_gemmgen(arguments, unwritten, snippet):
+    """Returns what the command printed, or None if it needs a GPU.
+
+    `unwritten` has the arguments of the commands that were stopped, whose outputs are missing.
+    """
     for word in arguments:
         if re.fullmatch(r"\w+\.yaml", word) and not Path(word).exists():
             Path(word).write_text(_OWN_SCHEDULE)
         if word == "calls.csv":
             Path(word).write_text(_RECORDING)
     if any(word.endswith(".json") and word in unwritten for word in arguments):
-        return parse(arguments)
+        parse(arguments)
+        return None
     try:
         result = CliRunner().invoke(main, arguments)
     except NeedsGpu:
-        return unwritten.update(arguments)
+        unwritten.update(arguments)
+        return None
     text = " ".join(arguments)
     may_lack = arguments[0] == "info" or "native" in text or "wrote only the source" in result.output
     allowed = (0, UnavailableError.exit_status) if may_lack else (0,)
-    assert result.exit_code in allowed, f"{place}: gemmgen {text}\n{result.output}"
+    if snippet.shows_error:
+        allowed = (UsageError.exit_status,)
+    assert result.exit_code in allowed, f"{snippet.place}: gemmgen {text}\n{result.output}"
+    return result.output if result.exit_code != UnavailableError.exit_status else None
+
+
+def check_output(snippet, printed):
+    """The lines that the page shows must have been printed, in that order. It may leave lines out."""
+    remaining = iter(_COMPILED_FIGURE.sub("N", printed).splitlines())
+    for line in snippet.output.splitlines():
+        found = line == "..." or _COMPILED_FIGURE.sub("N", line) in remaining
+        assert found, f"{snippet.place}: the page shows\n{line}\nbut the output is now\n{printed}"
 
 
 def check_other(words, place):
@@ -99,11 +117,15 @@ def run_blocks(snippets):
     for snippet in snippets:
         syntax = subprocess.run(["sh", "-n"], input=snippet.text, capture_output=True, text=True)
         assert syntax.returncode == 0, f"{snippet.place}: {syntax.stderr}"
+        outputs = []
         for words in commands(snippet):
             if words[0] == "gemmgen":
-                run_gemmgen(words[1:], unwritten, snippet.place)
+                outputs.append(run_gemmgen(words[1:], unwritten, snippet))
             else:
                 check_other(words, snippet.place)
+                outputs.append(None)
+        if None not in outputs:
+            check_output(snippet, "".join(outputs))
 
 
 def check_mentions(snippets):
@@ -121,6 +143,7 @@ def check_mentions(snippets):
 
 @each_page("sh")
 def test_blocks(page, folder):
+    page.save_files(folder)
     run_blocks(page.code("sh"))
 
 
@@ -144,6 +167,20 @@ def test_commands_within_sentences(page):
 def test_a_wrong_command_is_found(folder, text, message):
     with pytest.raises(AssertionError, match=message):
         run_blocks([Snippet("sh", text, "here")])
+
+
+def test_stale_output_is_found(folder):
+    with pytest.raises(AssertionError, match="the page shows"):
+        run_blocks([Snippet("sh", "gemmgen --version", "here", "gemmgen 0.0\n")])
+
+
+def test_output_may_differ_only_in_cut_lines_and_compiled_figures():
+    printed = "first\nsecond\nkernel: 168 registers, 1,024 B of shared memory, 0 B of spills\n"
+    shown = "first\n...\nkernel: 96 registers, 1,024 B of shared memory, 8 B of spills\n"
+    check_output(Snippet("sh", "", "here", shown), printed)
+    for stale in (shown.replace("1,024", "2,048"), "second\nfirst\n"):
+        with pytest.raises(AssertionError, match="the page shows"):
+            check_output(Snippet("sh", "", "here", stale), printed)
 
 
 @pytest.mark.parametrize("text", ["gemmgen bnech", "gemmgen bench --suit decode"])

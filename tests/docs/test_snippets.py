@@ -14,7 +14,7 @@ import gemmgen
 from gemmgen.completion.complete import complete
 from gemmgen.language.reader import read_schedule
 from gemmgen.measure.suites import read_suite
-from tests.docs.pages import INLINE, each_page, each_snippet, whole_schedule
+from tests.docs.pages import INLINE, each_page, each_snippet, page_of, whole_schedule
 from tests.embedding import tools
 from tests.emulated.compiler import COMPILER, machine
 from tests.emulated.device import emulate
@@ -91,7 +91,9 @@ def can_run(tree):
 
 
 def export(name, parent):
-    """The manual's library is called model, and any other name is that of a shipped schedule."""
+    """The manual's library is called model. Any other name is that of a saved or a shipped schedule."""
+    if (saved := parent / f"{name}.yaml").exists():
+        return tools.export(saved, parent)
     if name != "model":
         return tools.export(name, parent)
     parent.mkdir(exist_ok=True)
@@ -152,7 +154,10 @@ def test_c_compiles(snippet, tmp_path):
     lines = snippet.text.splitlines()
     includes = "\n".join(line for line in lines if line.startswith("#include"))
     body = "\n".join(line for line in lines if not line.startswith("#include"))
-    source = tmp_path / "app.c"
-    source.write_text(f"{includes}{C_PRELUDE}void example(void) {{\n{body}\n}}\n", encoding="utf-8")
+    page_of(snippet).save_files(tmp_path)
+    source = tmp_path / (snippet.file_name or "fragment.c")
+    if not snippet.file_name:
+        source.write_text(f"{includes}{C_PRELUDE}void example(void) {{\n{body}\n}}\n", encoding="utf-8")
     folders = [export(name, tmp_path) for name in re.findall(r'"(\w+)\.h"', includes)]
-    tools.run("cc", "-std=c99", "-fsyntax-only", *tools.WARNINGS, *(f"-I{x}" for x in folders), source)
+    flags = "-std=c99", "-fsyntax-only", *tools.WARNINGS, "-isystem", tools.cuda_include()
+    tools.run("cc", *flags, *(f"-I{x}" for x in folders), source)
