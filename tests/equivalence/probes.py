@@ -30,6 +30,8 @@ _FEATURES = {
     "cute": {"dtype": "bf16", "backend": "cute"},
 }
 _SHAPES_OF_A_FEATURE = 25
+# These would more than double the shapes, and change every feature's sample of them.
+_SKIPPED_SUITES = ("classes", "recorded")
 _CHOSEN_FIELDS = ("tile", "warps", "stages", "cluster", "mma", "thread_tile", "raster", "swap_ab")
 
 
@@ -45,6 +47,7 @@ def _picks() -> Iterator[tuple[str, Probe]]:
     rows = (
         row
         for path in sorted(SUITES.glob("*.csv"))
+        if path.stem not in _SKIPPED_SUITES
         for row in csv.DictReader(x for x in path.read_text().splitlines() if not x.startswith("#"))
     )
     shapes = list(dict.fromkeys(("{m}x{n}x{k}".format(**row), row.get("batch") or "1") for row in rows))

@@ -24,9 +24,11 @@ def read(tmp_path, content):
     return read_suite(str(path))
 
 
+@pytest.mark.filterwarnings("error")
 def test_shipped_suites_read():
     counts = {name: len(read_suite(name)) for name in shipped_suites()}
     expected = {"decode": 16, "prefill": 12, "quick": 5, "ragged": 8, "square": 9, "train": 11}
+    expected |= {"classes": 48, "recorded": 150}
     assert counts == {**expected, "narrow": 12, "wide": 9, "models": counts["models"], "unaligned": 6}
     assert counts["models"] >= 40
 
