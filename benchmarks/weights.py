@@ -1,15 +1,18 @@
-"""Products with quantized weights, beside bf16 cuBLAS and PyTorch's own int4 kernel.
+"""Products with quantized weights, beside bf16 cuBLAS, PyTorch's int4 kernel and, if installed, Humming.
 
 Run it from the repository's root as `python -m benchmarks.weights`. It needs a Hopper GPU and PyTorch. A
-ratio is the time of `x @ w.T` in bf16 over the contender's. It exits with 1 if a result is wrong.
+ratio is the time of `x @ w.T` in bf16 over the contender's. It exits with 1 if a result is wrong, unless
+it is a peer's, which only gets a note.
 """
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import math
 import statistics
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,12 +20,12 @@ from typing import Any
 import click
 import torch
 import yaml
-from torch import Tensor
 
 import gemmgen
 from benchmarks.fused import difference
 from benchmarks.loss import Step, race, release
 from benchmarks.reductions import normal
+from benchmarks.weight_peers import Peer, installed_peers
 from gemmgen.api.selection import complete_for
 from gemmgen.completion.search import predicted_seconds
 from gemmgen.language.reader import read_schedule
@@ -35,8 +38,7 @@ LAYERS = ("6144x4096", "4096x4096", "28672x4096", "4096x14336")  # N by K, of Ll
 TOKENS = (1, 16, 64, 128, 512, 4096)
 ROTATION_BYTES = 1e9  # of packed weights
 MOST_DIFFERENCE = 0.006  # from the product with the dequantized weight in fp32
-MOST_PEER_TOKENS = 64  # beyond which PyTorch's kernel is many times slower than cuBLAS
-CUBLAS, PEER, CHOSEN = "bf16 cuBLAS", "torch._weight_int4pack_mm", "as chosen"
+CUBLAS, CHOSEN = "bf16 cuBLAS", "as chosen"
 
 Fields = Mapping[str, Any]
 
@@ -109,23 +111,27 @@ def list_schedules(
     return list(dict.fromkeys(found))
 
 
-def peer_weight(weight: gemmgen.PackedWeight) -> tuple[Tensor, Tensor]:
-    """Returns the same int4 weight as PyTorch's kernel takes it."""
-    plain = unpack(weight.data, weight.form)
-    scales = plain.scales.T
-    offsets = 0 * scales if plain.zero_points is None else (8 - plain.zero_points.T.bfloat16()) * scales
-    codes = torch._convert_weight_to_int4pack(plain.codes[:, ::2] << 4 | plain.codes[:, 1::2], 8)
-    return codes, torch.stack([scales, offsets], 2).contiguous()
+@contextlib.contextmanager
+def excusing(peer: Peer) -> Iterator[None]:
+    """Reports a peer's exception, so that the others still race."""
+    try:
+        yield
+    except Exception:
+        print(f"{peer.label} is left out, since it failed:\n{traceback.format_exc()}")
 
 
 def make_sets(n: int, k: int, format: str, options: Fields) -> list[dict[str, Any]]:
     weight = gemmgen.quantize(normal(n, k, scale=k**-0.5), format, **options)
-    dense, peer = weight.dequantize("bf16"), peer_weight(weight) if format == "int4" else ()
+    dense, plain, peers = weight.dequantize("bf16"), unpack(weight.data, weight.form), {}
+    for peer in installed_peers():
+        if peer.takes(plain):
+            with excusing(peer):
+                peers[peer] = peer.convert(plain)
     return [
         {
             "packed": dataclasses.replace(weight, data=weight.data.clone()).T,
             "dense": dense.clone().T,
-            "peer": [each.clone() for each in peer],
+            "peers": {peer: copy.deepcopy(own) for peer, own in peers.items()},
         }
         for _ in range(math.ceil(ROTATION_BYTES / weight.nbytes))
     ]
@@ -134,13 +140,18 @@ def make_sets(n: int, k: int, format: str, options: Fields) -> list[dict[str, An
 def race_row(
     m: int, sets: Sequence[dict[str, Any]], kernels: Mapping[gemmgen.Schedule, gemmgen.Kernel], seconds: float
 ) -> dict[str, float] | None:
-    """Prints a problem's contenders, the fastest first. Returns their ratios, or None if one is wrong."""
+    """Prints a problem's contenders, the fastest first. Returns their ratios, or None if ours is wrong."""
     weight, gpu = sets[0]["packed"], driver.device_info(0)
-    (k, n), group_size = weight.shape, weight.form.quantization.group_size
+    k, n = weight.shape
     x, out = normal(m, k), normal(m, n)
     contenders: dict[str, Step] = {CUBLAS: lambda dense, **_: torch.mm(x, dense, out=out)}
-    if sets[0]["peer"] and m <= MOST_PEER_TOKENS:
-        contenders[PEER] = lambda peer, **_: torch._weight_int4pack_mm(x, peer[0], group_size, peer[1])
+    rivals: dict[str, Step] = {}
+    for peer, own in sets[0]["peers"].items():
+        if m <= peer.most_tokens:
+            with excusing(peer):
+                peer.multiply(x, own, out)  # which may compile
+                rivals[peer.label] = lambda peers, peer=peer, **_: peer.multiply(x, peers[peer], out)
+    contenders |= rivals
     notes = {}
     for index, (schedule, kernel) in enumerate(kernels.items()):
         label = describe(schedule) if index else CHOSEN
@@ -153,14 +164,15 @@ def race_row(
     for label, call in contenders.items():
         out.fill_(math.nan)
         if not (error := difference(call(**sets[0]), expected)) <= MOST_DIFFERENCE:
-            notes[label], is_right = f"{notes.get(label, '')}; WRONG by {error:.1e}", False
+            notes[label] = f"{notes.get(label, '')}; WRONG by {error:.1e}"
+            is_right &= label in rivals
     times = race(contenders, sets, seconds)
     print(f"{m}x{n}x{k}")
     for label in sorted(times, key=times.__getitem__):
         speed = f"{times[label] * 1e6:7.2f} us {times[CUBLAS] / times[label]:5.2f}"
         print(f"  {speed}  {label}{notes.get(label, '')}")
-    ratios = {label: times[CUBLAS] / times[label] for label in (CHOSEN, PEER) if label in times}
-    best = min(time for label, time in times.items() if label not in (CUBLAS, PEER))
+    ratios = {label: times[CUBLAS] / times[label] for label in (CHOSEN, *rivals)}
+    best = min(time for label, time in times.items() if label not in (CUBLAS, *rivals))
     return ratios | {"the best schedule": times[CUBLAS] / best} if is_right else None
 
 
@@ -185,6 +197,7 @@ def main(
     **options: Any,
 ) -> None:
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}; {format} with {options}")
+    print(f"Peers installed: {', '.join(peer.label for peer in installed_peers())}")
     base, tries = (
         {"dtype": {"a": "bf16", "b": format}, **options},
         [yaml.safe_load(f"{{{x}}}") for x in texts],
