@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -85,21 +86,17 @@ def other_groups_do_not_leak(kernel: Kernel) -> None:
     out.check(72 * rows)
 
 
-def many_groups(*counts: int) -> Callable[[Kernel], None]:
+def many_groups(counts: tuple[int, ...], kernel: Kernel) -> None:
     """A warp reads 32 offsets at a time, and groups along K are sorted 1,024 at a time."""
-
-    def check(kernel: Kernel) -> None:
-        chance = np.random.default_rng(0)
-        for groups in counts:
-            sizes = chance.integers(0, 12, groups) * (chance.random(groups) < 0.4)
-            sizes[40:110] = 0
-            # Some offsets lie below earlier ones, but only in every other run of 64.
-            is_low = (chance.random(groups) < 0.1) & (np.arange(groups) // 64 % 2 == 0)
-            offsets = np.where(is_low, 3, sizes.cumsum())
-            offsets[-1] += 5
-            run_problem(kernel, CaseProblem(2, 8, 4, batch=groups, forms=("dense",)), groups, offsets)
-
-    return check
+    chance = np.random.default_rng(0)
+    for groups in counts:
+        sizes = chance.integers(0, 12, groups) * (chance.random(groups) < 0.4)
+        sizes[40:110] = 0
+        # Some offsets lie below earlier ones, but only in every other run of 64.
+        is_low = (chance.random(groups) < 0.1) & (np.arange(groups) // 64 % 2 == 0)
+        offsets = np.where(is_low, 3, sizes.cumsum())
+        offsets[-1] += 5
+        run_problem(kernel, CaseProblem(2, 8, 4, batch=groups, forms=("dense",)), groups, offsets)
 
 
 def groups_along_k_at_odd_offsets(kernel: Kernel) -> None:
@@ -172,10 +169,10 @@ FUSED_EDGES: dict[str, tuple[dict[str, Any], Callable[[Kernel], None]]] = {
         for check in (any_offsets, groups_along_k_at_odd_offsets)
         for name, fields in _GROUPED_ALONG_K.items()
     },
-    "many_groups-rows": (_schedule(grouped=True, **_GROUPED["pingpong"]), many_groups(33, 512)),
-    "many_groups-reducing": (_schedule("rows", grouped=True, **_TINY), many_groups(33, 530)),
-    "many_groups-columns": (_schedule("whole", grouped=True, **_TINY), many_groups(34)),
-    "many_groups-along_k": (_schedule(**_ALONG_K, **_TINY), many_groups(33, 1100)),
+    "many_groups-rows": (_schedule(grouped=True, **_GROUPED["pingpong"]), partial(many_groups, (33, 512))),
+    "many_groups-reducing": (_schedule("rows", grouped=True, **_TINY), partial(many_groups, (33, 530))),
+    "many_groups-columns": (_schedule("whole", grouped=True, **_TINY), partial(many_groups, (34,))),
+    "many_groups-along_k": (_schedule(**_ALONG_K, **_TINY), partial(many_groups, (33, 1100))),
     **{
         f"a_gather_reads_no_padding-{name}": (_schedule(gather="a", **fields), a_gather_reads_no_padding)
         for name, fields in (("producer", {}), ("copied", _TINY))

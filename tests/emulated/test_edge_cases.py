@@ -1,10 +1,17 @@
 """Inputs that have broken other GEMM kernels, and promises about bits, on the emulator."""
 
+import pickle
+
 import pytest
 
 import gemmgen
 from tests.cases.building import compile_for_hopper
 from tests.cases.edges import EDGES, INVARIANT, batch_invariance
+
+
+def test_every_check_can_be_sent_to_the_gpus_worker():
+    checks = [edge.check for edge in EDGES.values()]
+    assert all(map(callable, pickle.loads(pickle.dumps(checks))))
 
 
 @pytest.mark.parametrize("name", [name for name, edge in EDGES.items() if not edge.large])
