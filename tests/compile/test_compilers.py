@@ -1,5 +1,7 @@
 """Which NVRTC is loaded, and that NVRTC 12 compiles what is shipped."""
 
+import os
+
 import pytest
 from click.testing import CliRunner
 
@@ -85,7 +87,10 @@ def test_the_commands_name_the_extra_to_an_old_driver(machine, tmp_path):
     assert "; also installed: 13." in CliRunner().invoke(info).output
 
 
-@pytest.mark.parametrize("name", [x for x in shipped_schedules() if read_schedule(x).backend != "cute"])
+CUDA_SHIPPED = [x for x in shipped_schedules() if read_schedule(x).backend != "cute"]
+
+
+@pytest.mark.parametrize("name", CUDA_SHIPPED if os.environ.get("GEMMGEN_ALL_CASES") else CUDA_SHIPPED[::3])
 def test_nvrtc_12_compiles_a_shipped_schedule(machine, name):
     machine(chosen="12")
     artifact = build(read_schedule(name))

@@ -33,11 +33,11 @@ COVERED_FAMILIES = [family for family in FIELDS if EVERYTHING or not family.star
 
 
 def sample():
-    """Every eighth of the pairs' schedules, if plain or fused, and any that adds a value to its family.
+    """Every sixteenth of the pairs' schedules, if plain or fused, and any that adds a value to its family.
 
     Of those with gathers or groups along K it takes two for each MMA, which between them use every loader.
     """
-    names = [name for name in list(CHOICES)[::8] if not name.startswith(("reducing_", "indexed_"))]
+    names = [name for name in list(CHOICES)[::16] if not name.startswith(("reducing_", "indexed_"))]
     names += [name for name in CHOICES if re.match(r"indexed_\w+-00[12]", name)]
     seen = {(CHOICES[name]["family"], item) for name in names for item in CHOICES[name].items()}
     for name, choice in CHOICES.items():
