@@ -30,13 +30,42 @@ def struct_of(fields):
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-class Launcher:
-    """The functions of one NAME.h. A status other than 0 is raised."""
+class CInterface:
+    """The functions that every NAME.h has. A status other than 0 is raised."""
+
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self.library, self._name, self.handle = library, name, c_void_p()
+
+    def function(self, name: str):
+        return getattr(self.library, f"{self._name}_{name}")
+
+    def call(self, function: str, *arguments) -> None:
+        if status := self.function(function)(*arguments):
+            raise Refused(status, self.error_string(status))
+
+    def error_string(self, status: int) -> str:
+        function = self.function("error_string")
+        function.restype = c_char_p
+        return function(status).decode()
+
+    def load(self):
+        self.call("load", byref(self.handle))
+        return self
+
+    def unload(self) -> None:
+        self.call("unload", self.handle)
+        self.handle = c_void_p()
+
+    def workspace_init(self, workspace: int, size: int, stream: int = 0) -> None:
+        self.call("workspace_init", self.handle, c_void_p(workspace), c_size_t(size), c_void_p(stream))
+
+
+class Launcher(CInterface):
+    """The functions of a single kernel's NAME.h."""
 
     def __init__(self, library: ctypes.CDLL, folder: Path) -> None:
-        self.library, self.folder = library, folder
-        self.manifest = read_artifact(folder).manifest
-        self.kernel = c_void_p()
+        self.folder, self.manifest = folder, read_artifact(folder).manifest
+        super().__init__(library, self.manifest.name)
         scalars = {"fp32": c_float, "fp64": c_double}
         operands = [
             (each.name, scalars[each.dtype] if each.kind == "scalar" else CArray)
@@ -51,39 +80,19 @@ class Launcher:
             + [("operands", struct_of(operands))]
         )
 
-    def call(self, function: str, *arguments) -> None:
-        if status := getattr(self.library, f"{self.manifest.name}_{function}")(*arguments):
-            raise Refused(status, self.error_string(status))
-
-    def error_string(self, status: int) -> str:
-        function = getattr(self.library, f"{self.manifest.name}_error_string")
-        function.restype = c_char_p
-        return function(status).decode()
-
     def args(self, **fields):
         args = self._args()
         for name, value in fields.items():
             setattr(args if hasattr(args, name) else args.operands, name, value)
         return args
 
-    def load(self) -> "Launcher":
-        self.call("load", byref(self.kernel))
-        return self
-
-    def unload(self) -> None:
-        self.call("unload", self.kernel)
-        self.kernel = c_void_p()
-
     def workspace_size(self, args) -> int:
         size = c_size_t()
-        self.call("workspace_size", self.kernel, byref(args), byref(size))
+        self.call("workspace_size", self.handle, byref(args), byref(size))
         return size.value
 
-    def workspace_init(self, workspace: int, size: int, stream: int = 0) -> None:
-        self.call("workspace_init", self.kernel, c_void_p(workspace), c_size_t(size), c_void_p(stream))
-
     def launch(self, args, workspace: int = 0, size: int = 0, stream: int = 0) -> None:
-        self.call("launch", self.kernel, byref(args), c_void_p(workspace), c_size_t(size), c_void_p(stream))
+        self.call("launch", self.handle, byref(args), c_void_p(workspace), c_size_t(size), c_void_p(stream))
 
 
 def link_launchers(schedules, scratch: Path, *flags: str) -> list[Launcher]:

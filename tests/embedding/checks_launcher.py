@@ -251,10 +251,10 @@ def test_unload_reaches_a_context_that_is_not_current(launchers, current):
 
 def test_load_needs_a_context_and_the_right_gpu(launcher):
     other = Launcher(launcher.library, launcher.folder)
-    other.kernel = ctypes.c_void_p(1)
+    other.handle = ctypes.c_void_p(1)
     with stand_in.setting("major", 8), pytest.raises(Refused, match=r"compute capability 9\.0"):
         other.load()
-    assert not other.kernel
+    assert not other.handle
     stand_in.set_context(None)
     with pytest.raises(Refused, match="no CUDA context"):
         other.load()

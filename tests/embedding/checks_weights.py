@@ -54,7 +54,7 @@ def test_the_same_calls_as_python(launcher):
 
 def test_packing_is_one_launch(launcher):
     stand_in.take_record()
-    launcher.call("pack", launcher.kernel, byref(Weight(40, 300, 2, CODES, SCALES, ZEROS)), c_void_p(B), None)
+    launcher.call("pack", launcher.handle, byref(Weight(40, 300, 2, CODES, SCALES, ZEROS)), c_void_p(B), None)
     launch, *parameters = stand_in.take_record()
     assert launch.startswith("launch gemm_pack_weight, grid 6 1 1, block 256 1 1")
     expected = [CODES, SCALES, ZEROS, B, 40, 300, 2, 5 * 512, 3 * 48, 2720]
@@ -67,6 +67,6 @@ def test_refusals(launcher):
     with pytest.raises(Refused, match="too large"):
         packed_size(launcher, 2**40, 2**40)
     with pytest.raises(Refused, match="is null"):
-        launcher.call("pack", launcher.kernel, byref(Weight(8, 8, 0, CODES, SCALES)), c_void_p(B), None)
+        launcher.call("pack", launcher.handle, byref(Weight(8, 8, 0, CODES, SCALES)), c_void_p(B), None)
     with pytest.raises(Refused, match="packed weight, so it must be dense"):
         launcher.launch(launcher.args(m=1, n=64, k=64, a=CArray(A), b=CArray(B, 64), out=CArray(OUT)))

@@ -1,7 +1,7 @@
 """A generated C library, called through ctypes."""
 
 import ctypes
-from ctypes import byref, c_char, c_char_p, c_double, c_float, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char, c_double, c_float, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 from gemmgen.codegen.blas import TYPES
@@ -9,18 +9,18 @@ from gemmgen.codegen.c_arguments import Members
 from gemmgen.manifest.signature import stored_signature
 from gemmgen.toolchain.library import LibraryFolder
 from tests.embedding import tools
-from tests.embedding.binding import CArray, CScales, Refused, struct_of
+from tests.embedding.binding import CArray, CInterface, CScales, struct_of
 
 _KINDS = {"float": c_float, "double": c_double, "pointer": c_void_p, "scales": CScales}
 
 
-class CLibrary:
-    """The functions of a library's NAME.h. A status other than 0 is raised."""
+class CLibrary(CInterface):
+    """The functions of a library's NAME.h."""
 
     def __init__(self, folder: Path, *flags: str) -> None:
         self.folder, self.stored = folder, LibraryFolder(folder)
         path = tools.link(folder.with_suffix(".so"), "-shared", "-fPIC", *flags, tools.launcher_of(folder))
-        self.library, self.handle = ctypes.CDLL(str(path)), c_void_p()
+        super().__init__(ctypes.CDLL(str(path)), self.stored.index.name)
         self.manifests = {
             each.name: self.stored.kernel(each.kernels_on(next(iter(each.chips)))[0]).manifest
             for each in self.stored.index.products
@@ -32,25 +32,6 @@ class CLibrary:
             fields[member.spec.in_epilogue].append((member.identifier, _KINDS.get(member.kind, CArray)))
         sizes = [(size, c_int64) for size in max((each.sizes for each in signatures), key=len)]
         self.args_type = struct_of([*sizes, *fields[False], ("operands", struct_of(fields[True]))])
-
-    def function(self, name: str):
-        return getattr(self.library, f"{self.stored.index.name}_{name}")
-
-    def call(self, name: str, *arguments) -> None:
-        if status := self.function(name)(*arguments):
-            self.function("error_string").restype = c_char_p
-            raise Refused(status, self.function("error_string")(status).decode())
-
-    def load(self) -> "CLibrary":
-        self.call("load", byref(self.handle))
-        return self
-
-    def unload(self) -> None:
-        self.call("unload", self.handle)
-        self.handle = c_void_p()
-
-    def workspace_init(self, workspace: int, size: int, stream: int = 0) -> None:
-        self.call("workspace_init", self.handle, c_void_p(workspace), c_size_t(size), c_void_p(stream))
 
     def __getitem__(self, name: str) -> "CProduct":
         return CProduct(self, name)
