@@ -87,10 +87,6 @@ def tunings_paths(gpu: str) -> tuple[Path, ...]:
     return gpu_files("tunings", gpu)
 
 
-def tunings_path(gpu: str) -> Path:
-    return tunings_paths(gpu)[0]
-
-
 def read_tunings(path: Path) -> list[Tuning]:
     """Returns the newest first. Bad contents raise UsageError, and an unreadable file raises OSError."""
     try:

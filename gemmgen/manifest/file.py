@@ -33,7 +33,7 @@ from gemmgen.manifest.packed import plain_arrays
 from gemmgen.manifest.record import FILE_NAME, BuildRecord
 from gemmgen.manifest.signature import MATRICES, Signature, stored_signature
 from gemmgen.quantized.formats import FORMATS
-from gemmgen.quantized.packing import LAYOUT_VERSION, WHOLE_ROWS, Quantization
+from gemmgen.quantized.packing import LAYOUT_VERSION, Quantization, legal_group_sizes
 from gemmgen.targets import TARGETS
 
 _KEYS = ("format", "generator", "build", *(each.name for each in dataclasses.fields(Manifest)))
@@ -146,7 +146,7 @@ def _groups_and_gather(root: JsonNode) -> dict[str, Any]:
 def _quantization(node: JsonNode) -> Quantization:
     node["layout_version"].choice([LAYOUT_VERSION])
     format = FORMATS[node["format"].choice(FORMATS)]
-    sizes: list[int | str] = [*format.group_sizes, *[WHOLE_ROWS] * format.whole_rows]
+    sizes = legal_group_sizes(format)
     scale_dtype = node["scale_dtype"].choice(format.stored_scale_types)
     return Quantization(
         format.name, node["group_size"].choice(sizes), scale_dtype, node["zero_points"].boolean()

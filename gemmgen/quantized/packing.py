@@ -23,6 +23,11 @@ LINE_MULTIPLE = 32  # bytes: a sector of the caches
 WHOLE_ROWS = "k"  # as a group size
 
 
+def legal_group_sizes(format: WeightFormat) -> list[int | str]:
+    """Lists them as a schedule and a manifest spell them."""
+    return [*format.group_sizes, *[WHOLE_ROWS] * format.whole_rows]
+
+
 @dataclass(frozen=True)
 class Quantization:
     """Holds all that a kernel must know of a packed weight, apart from its sizes."""

@@ -104,7 +104,7 @@ def test_the_untuned_pick_stays_unless_clearly_beaten(fake):
     pace(fake, lambda x, m: 4 if bare(x) == bare(untuned()) else 3.99)
     tune(*SHAPE, "--no-save")
     assert bare(read_schedule("best.yaml")) == bare(untuned())
-    assert not tunings.tunings_path(GPU).exists()
+    assert not tunings.tunings_paths(GPU)[0].exists()
 
 
 def test_fixed_fields_are_kept_and_free_ones_refined(fake):
@@ -226,7 +226,7 @@ def test_a_list_of_m_gives_variants_that_dispatch_from_python_and_c(fake, tmp_pa
     written = read_schedule("best.yaml")
     assert [(x.when, x.schedule.stages) for x in written.variants] == [("m <= 16", deepest - 1)]
     assert (written.stages, written.shape) == (deepest, (64, 64, 64))
-    assert [(x.least_m, x.m) for x in tunings.read_tunings(tunings.tunings_path(GPU))] == [
+    assert [(x.least_m, x.m) for x in tunings.read_tunings(tunings.tunings_paths(GPU)[0])] == [
         *((8, 8), (9, 16), (33, 64))
     ]
     if missing := tools.missing_tool():
@@ -307,7 +307,7 @@ def test_tuners_at_once_lose_nothing_and_a_second_result_replaces_the_first(fake
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda m: save(m, m), range(1, 17)))
     save(raster=10)
-    assert len(tunings.read_tunings(tunings.tunings_path(GPU))) == 16 and picked().raster == 10
+    assert len(tunings.read_tunings(tunings.tunings_paths(GPU)[0])) == 16 and picked().raster == 10
 
 
 def test_results_in_the_cache_are_read_and_outlive_it_after_the_next_save(fake, monkeypatch):
@@ -327,7 +327,7 @@ def test_results_in_the_cache_are_read_and_outlive_it_after_the_next_save(fake, 
 def test_the_data_folder_is_apart_from_the_cache(monkeypatch):
     monkeypatch.delenv("GEMMGEN_DATA_DIR")
     monkeypatch.setenv("XDG_DATA_HOME", "/somewhere")
-    assert tunings.tunings_path(GPU) == Path("/somewhere/gemmgen/tunings/fake-h100.json")
+    assert tunings.tunings_paths(GPU)[0] == Path("/somewhere/gemmgen/tunings/fake-h100.json")
     monkeypatch.setenv("XDG_DATA_HOME", "")
     assert data_dir() == Path.home() / ".local/share/gemmgen"
 
@@ -336,7 +336,7 @@ def test_the_data_folder_is_apart_from_the_cache(monkeypatch):
     "text", ['{"format": 1, "tunings": [{"m"', '{"format": 1, "tunings": [3]}', '{"format": 2}']
 )
 def test_an_unreadable_file_warns_once_and_is_not_lost(fake, text):
-    path = tunings.tunings_path(GPU)
+    path = tunings.tunings_paths(GPU)[0]
     path.parent.mkdir(parents=True)
     path.write_text(text)
     with warnings.catch_warnings(record=True) as caught:
@@ -350,7 +350,7 @@ def test_an_unreadable_file_warns_once_and_is_not_lost(fake, text):
 
 def test_a_saved_schedule_that_is_no_longer_legal_is_passed_over(fake):
     save()
-    path = tunings.tunings_path(GPU)
+    path = tunings.tunings_paths(GPU)[0]
     path.write_text(path.read_text().replace('"stages": 2', '"stages": 999'))
     with pytest.warns(UserWarning, match="tune it again"):
         assert picked() == untuned()
@@ -426,7 +426,7 @@ def test_what_cannot_be_compared_is_refused(fake, old):
 
 def test_a_quantized_weight_is_tuned_apart_from_others(fake):
     tune("decode_int4", *SHAPE, "--set", "stages=3")
-    (tuning,) = tunings.read_tunings(tunings.tunings_path(GPU))
+    (tuning,) = tunings.read_tunings(tunings.tunings_paths(GPU)[0])
     assert "bf16/int4" in tuning.describe_weight() and "groups of 128" in tuning.describe_weight()
     gpu = describe_gpu()
     for size, is_covered in ((128, True), (64, False)):

@@ -90,7 +90,7 @@ def test_each_kind_of_row_keeps_its_fields(tune):
     assert (files["experts"].gather, files["experts"].grouped) == ("a", True)
     assert (files["shaped"].shape, files["shaped"].variants) == ((32, 64, 64), ())
     assert [(each.when, each.schedule.stages) for each in files["chosen"].variants] == [("m < 9", 2)]
-    saved = tunings.read_tunings(tunings.tunings_path(GPU))
+    saved = tunings.read_tunings(tunings.tunings_paths(GPU)[0])
     assert sorted((x.least_m, x.m, x.k, x.batch) for x in saved) == [
         *((32, 32, 64, 1), (32, 32, 64, 2), (64, 64, 32, 1))
     ]
@@ -109,7 +109,7 @@ def test_an_interrupted_run_repeats_no_race(tune, races, monkeypatch):
         assert "will resume" in tune(suite, status=130)
     races.clear()
     assert "Resuming second after" in tune(suite) and len(races) == 1
-    assert len(tunings.read_tunings(tunings.tunings_path(GPU))) == 2
+    assert len(tunings.read_tunings(tunings.tunings_paths(GPU)[0])) == 2
 
 
 def test_a_product_that_fails_does_not_stop_the_others(tune):

@@ -4,7 +4,7 @@ from gemmgen.language.messages import Objections, listed
 from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.design import Design
 from gemmgen.quantized.formats import FORMATS
-from gemmgen.quantized.packing import WHOLE_ROWS
+from gemmgen.quantized.packing import legal_group_sizes
 
 # Of a tile's K, by the bits of a code. Each is whole groups or a whole part of one, and fits one box of TMA.
 DEPTHS = {4: (64, 128, 256), 8: (64, 128)}
@@ -17,7 +17,7 @@ def weight_fields(schedule: Schedule) -> Objections:
                 yield field, "is for a quantized weight, as in dtype: {a: bf16, b: int4}; leave it out"
         return
     format = FORMATS[schedule.dtype.b]
-    sizes = [*format.group_sizes, *[WHOLE_ROWS] * format.whole_rows]
+    sizes = legal_group_sizes(format)
     if schedule.group_size not in (None, *sizes):
         yield "group_size", f"{format.name} takes {listed(map(str, sizes))}, not {schedule.group_size}"
     if schedule.zero_points and not format.is_integer:
