@@ -12,6 +12,7 @@ from gemmgen.lowering.memory import Memory, lay_out
 from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
 from gemmgen.lowering.scaling import ThreadScales, block_scales
+from gemmgen.lowering.summing import Summing, plan_summing
 from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
 from gemmgen.lowering.weights import WeightTile
 from gemmgen.manifest.format import COUNTER_BYTES
@@ -70,6 +71,10 @@ class Plan:
     @cached_property
     def scales(self) -> ThreadScales | None:
         return block_scales(self.design, self.structure.tiling)
+
+    @cached_property
+    def summing(self) -> Summing:
+        return plan_summing(self.design, self.structure.tiling, self.structure.registers)
 
     @property
     def weight(self) -> WeightTile | None:

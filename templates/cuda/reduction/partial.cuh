@@ -1,6 +1,7 @@
 // A warp's partial sums travel as chunks, lane by lane, in the order of its registers.
 constexpr int OWN_SUMS = FRAGMENTS * FRAGMENT_VALUES, CHUNK_SUMS = sizeof(Chunk) / sizeof(Sum);
 constexpr int PARTIAL_CHUNKS = (OWN_SUMS + CHUNK_SUMS - 1) / CHUNK_SUMS * 32;
+constexpr int PARTS_IN_FLIGHT = {{ plan.summing.parts_in_flight }}, FAN_IN = {{ plan.summing.fan_in }};  // the most parts that one warp loads at once, and adds in all
 
 template <typename Store>
 DEVICE void write_partial(const Sums& acc, Store store) {
@@ -32,9 +33,25 @@ DEVICE bool starts_from_registers(u32 part) { return part < 2; }
 template <typename Load>
 DEVICE void sum_partials(Sums& acc, u32 own, u32 parts, Load load) {
   if (!starts_from_registers(own)) acc.fill(Sum(-0.0));
+{% if plan.summing.parts_in_flight > 1 %}
+#pragma unroll 1
+  for (u32 first = 0; first < parts; first += PARTS_IN_FLIGHT) {
+    Chunk loaded[PARTS_IN_FLIGHT][PARTIAL_CHUNKS / 32];  // with no conditions, so that the loads overlap
+#pragma unroll
+    for (int i = 0; i < PARTS_IN_FLIGHT; ++i)
+#pragma unroll
+      for (int chunk = 0; chunk < PARTIAL_CHUNKS; chunk += 32)
+        loaded[i][chunk / 32] = load(smaller(first + i, parts - 1), chunk);
+#pragma unroll
+    for (int i = 0; i < PARTS_IN_FLIGHT; ++i)
+      if (first + i < parts && (first + i != own || !starts_from_registers(own)))
+        add_partial(acc, [&](int chunk) { return loaded[i][chunk / 32]; });
+  }
+{% else %}
 #pragma unroll 1
   for (u32 part = 0; part < parts; ++part)
     if (part != own || !starts_from_registers(own)) add_partial(acc, [&](int chunk) { return load(part, chunk); });
+{% endif %}
 }
 
 DEVICE bool has_results(const Arguments& args, const Work& work, Warp warp) {
