@@ -89,6 +89,16 @@ def parse_group_size(value: object) -> int | str:
     return int(word) if (word := GROUP_SIZES(value)).isdigit() else word
 
 
+LOAD_WIDTHS = Choice(("16", "8", "4", "2"))
+WIDTH_PAIR = Size("ab", 16, (4, 16))
+
+
+def parse_load_bytes(value: object) -> tuple[int, ...]:
+    """Reads a width for A and one for B, or one for both."""
+    widths = (value, value) if LOAD_WIDTHS.find(value) else WIDTH_PAIR(value)
+    return tuple(int(LOAD_WIDTHS(width)) for width in widths)
+
+
 # In the order in which they are written. The limits only keep absurd numbers from later stages.
 FIELDS = {
     field.name: field
@@ -187,6 +197,12 @@ FIELDS = {
             "alignment",
             Choice(("any", "16")),
             "16 promises 16-byte pointers and strides, and the kernel refuses others.",
+            varies=True,
+        ),
+        Field(
+            "load_bytes",
+            parse_load_bytes,
+            "The bytes that a thread loads at once from A and from B. Narrower loads need less alignment.",
             varies=True,
         ),
         Field("max_sms", Count(4096), "The most SMs to occupy.", varies=True),

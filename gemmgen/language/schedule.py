@@ -14,6 +14,7 @@ FORMAT = 1
 SCALE_KEYS = ("a.scales", "b.scales")  # in dtype. They are not identifiers, so they name no operand
 QUANTIZED_INPUTS = ("bf16", "fp16")  # the types of A that a quantized weight is decoded to
 DEFAULT_SHAPE = (4096, 4096, 4096)
+DEFAULT_LOAD_BYTES = (16, 16)
 CUT_AXES: dict[bool | str | None, str | None] = {None: None, False: None, True: "m", "k": "k"}  # by `grouped`
 
 # An integer expression in the manifest's form: a number, a variable, or (operator, *arguments).
@@ -111,6 +112,7 @@ class Schedule:
     split_k: int | None = None
     swap_ab: bool | None = None
     alignment: str | None = None  # "any" or "16"
+    load_bytes: tuple[int, int] | None = None  # of A and of B. Even once completed, None means 16
     max_sms: int | None = None
     batch_invariant: bool | None = None
     scaling: str | None = None

@@ -9,7 +9,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gemmgen.language import conditions, expression, names
-from gemmgen.language.fields import FIELDS, GROUP_SIZES, GROUPINGS, ORDER, WEIGHT_FORMATS, Field, Parts
+from gemmgen.language.fields import (
+    FIELDS,
+    GROUP_SIZES,
+    GROUPINGS,
+    LOAD_WIDTHS,
+    ORDER,
+    WEIGHT_FORMATS,
+    WIDTH_PAIR,
+    Field,
+    Parts,
+)
 from gemmgen.language.reader import MAX_VARIANTS
 from gemmgen.language.schedule import FORMAT
 from gemmgen.language.shorthands import SHORTHANDS
@@ -94,6 +104,8 @@ def _forms(field: Field) -> list[Schema]:
             return list(_choice(GROUPINGS)["anyOf"])
         case "group_size", _:
             return list(_choice(GROUP_SIZES)["anyOf"])
+        case "load_bytes", _:
+            return [*_size(WIDTH_PAIR), *_choice(LOAD_WIDTHS)["anyOf"]]
         case _, Choice() as choice:
             return list(_choice(choice)["anyOf"])
         case _, Count(limit):

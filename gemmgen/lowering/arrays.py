@@ -33,6 +33,7 @@ class KernelMatrix:
     is_flipped: bool = False  # the lines run across those of its layout
     is_split: bool = False  # its copy holds three bf16 terms of each element
     offset: Expr = 0  # bytes from the variable's address to its first element
+    alignment: int = CHUNK  # bytes, of the address and strides with which it is used in place
 
     @property
     def start(self) -> Expr:
@@ -58,13 +59,13 @@ class KernelMatrix:
 
     def _takes_stride(self, stride: str) -> Expr:
         in_range = ("and", (">", stride, 0), ("<", stride, MAX_STRIDE // self.size))
-        return ("and", in_range, divisible(stride, CHUNK // self.size))
+        return ("and", in_range, divisible(stride, self.alignment // self.size))
 
     def values(self) -> list[Value]:
         """A stride along which there is only one element does not count."""
         takes = fold(
             "and",
-            divisible(self.start, CHUNK),
+            divisible(self.start, self.alignment),
             ("or", ("==", self.given("step"), 1), ("==", self.length, 1)),
             ("or", ("==", self.lines, 1), self._takes_stride(self.given("ld"))),
             ("or", ("not", self.value("batched")), self._takes_stride(self.given("batch_stride"))),
@@ -155,12 +156,13 @@ def factor_arrays(design: Design) -> list[KernelMatrix]:
     A packed weight is no matrix of elements, and is left out.
     """
     arrays, factors = [], design.signature.with_role("factor")
-    for spec, cause, k_major in zip(
-        factors, design.repack_causes, design.oriented(design.k_major), strict=True
+    for spec, cause, k_major, width in zip(
+        factors, design.repack_causes, design.oriented(design.k_major), design.load_widths, strict=True
     ):
         if spec.name == "b" and design.quantization:
             continue
-        array = replace(_matrix(design, spec, spec.name, (">", "k", 0)), is_split=cause == "split")
+        array = _matrix(design, spec, spec.name, (">", "k", 0))
+        array = replace(array, is_split=cause == "split", alignment=width)
         arrays.append(array.flipped() if cause and (array.length == "k") != k_major else array)
     if design.signature.gated and not design.quantization:
         b, stride = arrays[1], "b.ld" if design.layout.b == "col" else "b.step"

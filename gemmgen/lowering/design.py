@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from gemmgen.dtypes import DTYPES
-from gemmgen.language.schedule import CUT_AXES, Layout, Schedule, Types
+from gemmgen.language.schedule import CUT_AXES, DEFAULT_LOAD_BYTES, Layout, Schedule, Types
 from gemmgen.language.tree import Epilogue
 from gemmgen.lowering.arithmetic import Arithmetic, choose_arithmetic
 from gemmgen.manifest.signature import Signature, signature_of
@@ -47,6 +47,7 @@ class Design:
     index_dtype: str | None = None  # with a gather
     group_size: int | str | None = None  # with a quantized weight
     zero_points: bool | None = None
+    load_bytes: tuple[int, int] | None = None  # of A and of B, for the copy loader alone
 
     @classmethod
     def of(cls, schedule: Schedule) -> "Design":
@@ -121,6 +122,11 @@ class Design:
     def loader(self) -> str:
         """This names a template in templates/cuda/loader."""
         return "tma" if self.family.is_asynchronous or self.has_producer else "copy"
+
+    @property
+    def load_widths(self) -> tuple[int, int]:
+        """A is read in place if it is aligned to the first number of bytes, and B likewise to the second."""
+        return self.load_bytes or DEFAULT_LOAD_BYTES
 
     @property
     def loading_warps(self) -> int:

@@ -11,6 +11,7 @@ from gemmgen.lowering.weights import WeightTile, weight_tile
 SWIZZLE_LINES = 8  # a swizzle repeats after this many lines
 ALIGNMENT = SWIZZLE_LINES * WIDEST_LINE
 MAX_BOX = 256
+NARROWEST_COPY = 4  # bytes, of cp.async
 BARRIER_BYTES = 8
 MAX_OUT_BUFFERS = 4
 MAX_IN_BUFFERS = 16
@@ -32,6 +33,8 @@ class OperandTile:
     run: int  # of gate or of up, which no box crosses; 0 unless it holds both
     has_edge: bool  # a second tensor map, with a box of the lines that the last tile has left
     is_gathered: bool  # threads copy its lines through an index, and TMA has no part in it
+    load_bytes: int  # that a thread of the copy loader moves at once
+    is_held: bool  # that loader's threads hold a K block in registers, since cp.async cannot copy it
 
     @property
     def atom_bytes(self) -> int:
@@ -71,6 +74,10 @@ class Memory:
     def stage_bytes(self) -> int:
         return self.left.bytes + self.right.bytes
 
+    @property
+    def held_tiles(self) -> list[OperandTile]:
+        return [tile for tile in (self.left, self.right) if isinstance(tile, OperandTile) and tile.is_held]
+
 
 def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     """Side 0 is the left operand's, and 1 the right one's."""
@@ -99,8 +106,21 @@ def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     is_gathered = design.gathers[side]
     has_edge = k_major and is_regular and design.loader == "tma" and design.backend == "cuda"
     has_edge &= not is_gathered
+    width = design.oriented(design.load_widths)[side]
+    is_held = width < NARROWEST_COPY or "cp_async" not in design.target.features
     return OperandTile(
-        k_major, is_swizzled, line_bytes, lines, atoms, cuts, sharers, run, has_edge, is_gathered
+        k_major,
+        is_swizzled,
+        line_bytes,
+        lines,
+        atoms,
+        cuts,
+        sharers,
+        run,
+        has_edge,
+        is_gathered,
+        width,
+        is_held,
     )
 
 

@@ -7,7 +7,7 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.memory import Memory
 from gemmgen.lowering.reductions import list_reductions
 from gemmgen.lowering.scaling import block_scales
-from gemmgen.lowering.tiling import GROUP_WARPS, WARP, Subtiles, Tiling, ceil_div
+from gemmgen.lowering.tiling import CHUNK, GROUP_WARPS, WARP, Subtiles, Tiling, ceil_div
 
 THREAD_LIMIT = 255
 GRANULE = 8
@@ -17,6 +17,7 @@ PRODUCER_BUDGETS, GATHERING_BUDGETS = (40, 24), (40,)
 # and the second leaves it at ease.
 LEAST_OVERHEAD, USUAL_OVERHEAD = 24, 40
 LOADER_OVERHEAD = 16  # for a consumer that also loads
+NARROW_OVERHEAD = 4  # for each operand that it loads in narrow pieces, whose swizzled addresses differ
 GATHER_OVERHEAD = 16  # for one that reads a per-element operand across its lines
 SHARING_OVERHEAD = 8  # for one that keeps track of shared tiles, or of groups
 REDUCTION_OVERHEAD = 8  # for one that reduces, and twice that if the states exceed one word in all
@@ -67,9 +68,9 @@ def _vector_registers(design: Design, tiling: Tiling) -> int:
 def _loader_registers(design: Design, tiling: Tiling, memory: Memory) -> int:
     if design.has_producer:
         return 0
-    if design.loader == "tma" or "cp_async" in design.target.features:
-        return LOADER_OVERHEAD
-    return LOADER_OVERHEAD + ceil_div(memory.stage_bytes // 4, tiling.tile_warps * WARP)  # a block in flight
+    held = sum(tile.bytes // min(4, tile.load_bytes) for tile in memory.held_tiles)  # a block in flight
+    narrow = sum(NARROW_OVERHEAD for width in design.load_widths if width < CHUNK)
+    return LOADER_OVERHEAD + narrow + ceil_div(held, tiling.tile_warps * WARP)
 
 
 def _share(registers: int, groups: int) -> int:

@@ -78,7 +78,7 @@ namespace ptx {
 {% include "cuda/loader/barriers.cuh" %}
 
 {% include "cuda/loader/boxes.cuh" %}
-{% elif "cp_async" not in design.target.features %}
+{% elif memory.held_tiles %}
 
 {{ verbatim("cuda/loader/chunks.cuh") }}
 {% endif %}

@@ -61,8 +61,19 @@ inline void store_two_matrices(u32 address, u32 a, u32 b) { store_matrices<TRANS
 template <bool TRANSPOSE>
 inline void load_matrices(u32 (&words)[4], u32 address) { machine::load_matrices(address, words, TRANSPOSE); }
 
-using machine::arrive_after_copies, machine::commit_copies, machine::copy_chunk;
+using machine::arrive_after_copies, machine::commit_copies;
 
+template <int WIDTH>
+inline void copy_piece(u32 target, const void* source, u32 bytes) {
+  static_assert(WIDTH == 4 || WIDTH == 8 || WIDTH == 16);
+  machine::copy_piece(target, source, bytes, WIDTH);
+}
+template <int WIDTH>
+inline void copy_or_clear_piece(u32 target, const void* source, bool is_cleared, bool is_wanted = true) {
+  if (is_wanted) copy_piece<WIDTH>(target, source, is_cleared ? 0 : WIDTH);
+}
+// Folders that were built earlier use these two names.
+inline void copy_chunk(u32 target, const void* source, u32 bytes) { copy_piece<16>(target, source, bytes); }
 inline void copy_or_clear_chunk(u32 target, const void* source, bool is_cleared) {
   copy_chunk(target, source, is_cleared ? 0 : sizeof(Chunk));
 }

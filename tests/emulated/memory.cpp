@@ -125,16 +125,16 @@ void load_matrices(u32 address, u32* registers, bool transpose) {
   });
 }
 
-// The chunk may be written at any time from now, so it holds garbage until a wait demands it.
-void copy_chunk(u32 target, const void* source, u32 bytes) {
-  if (bytes > CHUNK || u64(source) % CHUNK) fail("cp.async cannot read %u bytes at %p", bytes, source);
+// The piece may be written at any time from now, so it holds garbage until a wait demands it.
+void copy_piece(u32 target, const void* source, u32 bytes, u32 width) {
+  if (bytes > width || u64(source) % width) fail("cp.async cannot read %u bytes at %p", bytes, source);
   if (bytes) require_previous_kernel(), global_bytes(u64(source), bytes);
-  u8* const chunk = shared_bytes(own_block(), own_offset(target), CHUNK, CHUNK);
-  memset(chunk, GARBAGE, CHUNK);
+  u8* const piece = shared_bytes(own_block(), own_offset(target), width, width);
+  memset(piece, GARBAGE, width);
   own_block().copies[self->index].issue([=, &block = own_block()] {
-    block.landed[(chunk - block.memory.data()) / CHUNK] = ++block.landed_copies;
-    memset(chunk, 0, CHUNK);
-    if (bytes) memcpy(chunk, source, bytes);
+    block.landed[(piece - block.memory.data()) / CHUNK] = ++block.landed_copies;
+    memset(piece, 0, width);
+    if (bytes) memcpy(piece, source, bytes);
   });
 }
 

@@ -13,6 +13,7 @@ CUTE_VALUES: dict[str, tuple[object, ...]] = {
     "arch": ("sm_90a",),
     "mma": ("wgmma",),
     "thread_tile": (),
+    "load_bytes": (),
     "scheduler": ("data_parallel", "persistent"),
     "split_k": (1,),
     "batch_invariant": (False,),

@@ -5,7 +5,7 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.rules.backends import cute_design
 from gemmgen.lowering.rules.reductions import fixed_order, whole_blocks
 from gemmgen.lowering.rules.weights import weight_depth
-from gemmgen.lowering.tiling import MICROTILE_COLUMNS, ceil_div
+from gemmgen.lowering.tiling import CHUNK, MICROTILE_COLUMNS, ceil_div
 from gemmgen.manifest.format import SCALE_BLOCK
 
 MAX_SPLIT = 64
@@ -122,6 +122,37 @@ def _alignment(design: Design) -> Objections:
         yield "alignment", f"{cause}; use any, or layout: {{a: row, b: col}}"
 
 
+def _load_bytes(design: Design) -> Objections:
+    if not design.load_bytes:
+        return
+    if design.loader != "copy":
+        cure = "warp_specialization: none" + " with mma: mma_sync" * design.family.is_asynchronous
+        yield "load_bytes", f"is for threads' own loads, but TMA loads here; leave it out, or use {cure}"
+        return
+    if design.alignment == "16" and min(design.load_bytes) < CHUNK:
+        yield "load_bytes", "narrow loads gain nothing with alignment: 16; leave one of the two out"
+        return
+    legal, causes = list(design.load_bytes), []
+    for index, name in enumerate("ab"):
+        least, cause = _narrowest_load(design, index)
+        if legal[index] < least:
+            causes.append(f"{name} {cause}, so it takes at least {least} bytes")
+            legal[index] = least
+    if causes:
+        yield "load_bytes", f"{causes[0]}; {legal} would work"
+
+
+def _narrowest_load(design: Design, index: int) -> tuple[int, str]:
+    """Returns the fewest bytes that may be loaded at once from A (0) or B (1), and the reason."""
+    if design.gather == "ab"[index]:
+        return CHUNK, "is gathered"
+    if index and design.quantization:
+        return CHUNK, "is a packed weight"
+    if design.repack_causes[index]:
+        return CHUNK, "is always repacked"
+    return design.arithmetic.size, "is loaded in whole elements"
+
+
 FIELD_RULES = (
     _cluster,
     _split,
@@ -133,6 +164,7 @@ FIELD_RULES = (
     _residency,
     _invariance,
     _alignment,
+    _load_bytes,
     whole_blocks,
     fixed_order,
     cute_design,

@@ -10,7 +10,7 @@ class Writer {
 #pragma unroll 1
     for (int unit = lane() % ACROSS; unit < length; unit += ACROSS) {
       T* address = target + first_line * ld + unit * step;
-#pragma unroll(sizeof(Unit) < sizeof(Chunk) ? 4 : 1)
+#pragma unroll(sizeof(Unit) == sizeof(T) ? 4 : 1)
       for (int line = first_line; line < lines; line += DOWN, address += DOWN * ld)
         ptx::store_global(reinterpret_cast<Unit*>(address),
                           ptx::load_shared<Unit>(buffer.address(line, unit * sizeof(Unit))));
@@ -34,7 +34,7 @@ class Writer {
 
   template <typename To, typename T>
   DEVICE static void send(const Arguments& args, Buffer<T> buffer, const Work& work, Warp warp, int subtile) {
-    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T);
+    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T), PER_WORD = (PER_CHUNK + 3) / 4;
     const Corner corner(work, warp, subtile);
 {% if tiling.scheduler == "balanced" %}
     const int width = smaller(subtile_width(subtile), work.width - subtile_column(subtile));
@@ -51,6 +51,8 @@ class Writer {
       T* const target =
           args.*To::DATA + work.batch * args.*To::BATCH_STRIDE + corner.y * args.*To::LD + corner.x * args.*To::STEP;
       if (in_chunks) copy<Chunk>(buffer, target, args.*To::LD, PER_CHUNK, lines, length / PER_CHUNK);
+      else if (PER_WORD > 1 && args.*To::STEP == 1 && (u64(target) / sizeof(T) | args.*To::LD | length) % PER_WORD == 0)
+        copy<u32>(buffer, target, args.*To::LD, PER_WORD, lines, length / PER_WORD);
       else copy<T>(buffer, target, args.*To::LD, args.*To::STEP, lines, length);
       ptx::sync_warp();
     };

@@ -55,10 +55,10 @@ class Gatherer {
         const u8* const source = first + u64(line) * ld + x * SIZE;
         const int bytes = is_missing ? 0 : SIZE * (IS_WHOLE ? PER_CHUNK : larger(smaller(elements_left - x, PER_CHUNK), 0));
 {% if asynchronous %}
-        if constexpr (IS_WHOLE) ptx::copy_or_clear_chunk(target, source, is_missing);
-        else ptx::copy_chunk(target, source, bytes);
+        if constexpr (IS_WHOLE) ptx::copy_or_clear_piece<sizeof(Chunk)>(target, source, is_missing);
+        else ptx::copy_piece<sizeof(Chunk)>(target, source, bytes);
 {% else %}
-        fetched[down][across] = load_chunk(source, bytes);
+        fetched[down][across] = load_piece<Chunk>(source, bytes);
 {% endif %}
       });
     }

@@ -59,7 +59,7 @@ class StripCopier {
       if (first + THREADS > CHUNKS && chunk >= CHUNKS) break;
       const int row = weight_row(*args, position, strip * STRIP_ROWS), at = start + byte;
       const u8* const source = matrix + u32(row) / STRIP_ROWS * args->weight_ld + part + at;
-      ptx::copy_or_clear_chunk(place(strip) + byte, source, row >= rows || at >= length);
+      ptx::copy_or_clear_piece<sizeof(Chunk)>(place(strip) + byte, source, row >= rows || at >= length);
     }
   }
 
