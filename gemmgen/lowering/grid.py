@@ -3,14 +3,12 @@
 from gemmgen.language.schedule import Expr, fold
 from gemmgen.lowering.arrays import SPLIT_RUN, out_width
 from gemmgen.lowering.plan import Plan
+from gemmgen.lowering.summing import STREAM_MOST_PARTS
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.manifest.format import COUNTER_BYTES, MAX_SIZE, Requirement, Value
 
 PARTIALS_BYTES = (32 << 20) - COUNTER_BYTES
-# The tiles of a last wave are cut into only so many parts, of so many K blocks, since thin ones cost more
-# than they save.
-STREAM_MOST_PARTS = 6
-STREAM_FEWEST_BLOCKS = 4
+STREAM_FEWEST_BLOCKS = 4  # of K, in a part of a last wave's tile
 # A product of very few tiles is cut further, while a slice loads so many times the bytes of its sums.
 SLICE_LOADS = 6
 
@@ -26,16 +24,12 @@ def _sharing(plan: Plan) -> list[Value]:
     counters = COUNTER_BYTES // 4 // (tiling.cluster_size * tiling.tile_warps)
     slots = PARTIALS_BYTES // slot_bytes(plan)
     blocks = ("*", "wanted_tiles", "k_blocks")
-    # A tree takes a counter for each share, as well as for each tile.
-    spare_counters = ("-", ("/", counters, "wanted_tiles"), 1)
     spare_slots = ("-", ("/", slots, "wanted_tiles"), 1)
     tiles: Expr
     shares: Expr
     if design.scheduler == "split_k":
         tiles = ("min", "tiles", min(counters, slots // 3))  # two slices take three slots
         slices = fold("min", "k_blocks", design.split_k, spare_slots)
-        if plan.summing.is_tree:
-            slices = ("min", slices, ("max", plan.summing.fan_in, spare_counters))
         shares = ("*", "wanted_tiles", slices)
     else:
         tiles = ("%", "tiles", "room")
@@ -46,6 +40,7 @@ def _sharing(plan: Plan) -> list[Value]:
         fewest = ceil_div(SLICE_LOADS * tiling.partial_bytes, plan.structure.memory.stage_bytes)
         most = ("/", ("/", ("/", (1 << 32) - 1, ("max", "k_blocks", 1)), "tiles"), "tiles")
         slices = fold("min", ("/", "room", "tiles"), ("/", "k_blocks", max(2, fewest)), most)
+        # Bands take a counter for each share, as well as for each tile.
         slices = ("min", slices, ("-", ("/", min(counters, slots), "tiles"), 1))
         shares = ("if", (">", slices, STREAM_MOST_PARTS), ("*", "tiles", slices), shares)
     possible = fold(

@@ -6,24 +6,27 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.registers import Registers
 from gemmgen.lowering.tiling import Tiling
 
-# Each part that a warp loads costs it a trip to L2, unless several are in flight together. Each level of a
-# tree costs about three trips, for a store, a count and a look at the counter.
+# The tiles of a last wave are cut into only so many parts, since thin ones cost more than they save.
+STREAM_MOST_PARTS = 6
+# Each part that a warp loads costs it a trip to L2, unless several are in flight together. Adding them up in
+# bands costs about five trips, however many they are.
 MOST_IN_FLIGHT, LOADING_REGISTERS = 16, 128
-LEAST_FAN_IN, MOST_FAN_IN, TRIPS = 8, 32, 4
+BAND_TRIPS = 5
 
 
 @dataclass(frozen=True)
 class Summing:
     parts_in_flight: int
-    fan_in: int  # parts that one warp adds. If a tile has more, their sums are parts in turn
-    is_tree: bool  # a tile may have more
+    most_for_one: int | None  # parts that one warp adds. More are added in bands, by several warps
+    chunks_in_flight: int  # of a lane that adds up a band
 
 
 def plan_summing(design: Design, tiling: Tiling, registers: Registers) -> Summing:
     spare = min(LOADING_REGISTERS, registers.consumer - registers.usual - registers.held)
     fitting = max(1, min(MOST_IN_FLIGHT, spare // tiling.accumulators))
     in_flight = 1 << (fitting.bit_length() - 1)
-    fan_in = min(MOST_FAN_IN, max(LEAST_FAN_IN, TRIPS * in_flight))
-    if design.scheduler == "split_k":
-        return Summing(min(in_flight, design.split_k), fan_in, design.split_k > fan_in)
-    return Summing(in_flight, fan_in, True)
+    if design.scheduler == "split_k":  # whose order of additions must not depend on the sizes
+        return Summing(min(in_flight, design.split_k), None, 0)
+    chunks = max(4, min(MOST_IN_FLIGHT, (spare + tiling.accumulators) // 4))
+    # A share that spans two tiles gives each one part more.
+    return Summing(in_flight, max(STREAM_MOST_PARTS + 1, BAND_TRIPS * in_flight), chunks)

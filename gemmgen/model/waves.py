@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmgen.lowering.grid import STREAM_FEWEST_BLOCKS, STREAM_MOST_PARTS
+from gemmgen.lowering.grid import STREAM_FEWEST_BLOCKS
+from gemmgen.lowering.summing import STREAM_MOST_PARTS
 from gemmgen.lowering.tiling import BALANCED_RANGE, MICROTILE_COLUMNS
 from gemmgen.model.table import Numbers, Table
 from gemmgen.model.workload import Workload

@@ -134,9 +134,9 @@ def last_of_a_vector(kernel: Kernel) -> None:
 
 
 def many_slices(kernel: Kernel) -> None:
-    """The counts of K blocks leave the last meeting of a tree full, with one part, and with several."""
+    """Few slices meet in one warp, and more in wide bands or in narrow ones."""
     m, n, k = kernel.schedule.tile
-    for tiles, blocks in ((1, 9), (2, 17), (1, 37), (1, 64), (3, 530)):
+    for tiles, blocks in ((1, 9), (2, 17), (1, 37), (1, 164), (3, 530), (1, 1500)):
         run_problem(kernel, CaseProblem(m - 1, tiles * n, blocks * k - 3), seed=blocks)
 
 
@@ -210,7 +210,7 @@ def _dense(m: int, n: int, k: int, batch: int | None = None) -> Callable[[Kernel
     return partial(run_problem, problem=CaseProblem(m, n, k, batch, forms=("dense",)))
 
 
-_SPLITS = ("split_in_cluster", "split_in_workspace", "stream_k", "copy_ring", "summing_tree")
+_SPLITS = ("split_in_cluster", "split_in_workspace", "stream_k", "copy_ring", "summing_bands")
 _SUMS = {name: STRUCTURES[name] | {"dtype": WIDE, "epilogue": "acc"} for name in _SPLITS}
 _PINGPONG = _wide(warp_specialization="pingpong") | {"epilogue": "acc + c[m, n]"}
 
@@ -236,10 +236,11 @@ EDGES = {
     },
     **{name: Edge(*edge) for name, edge in (NUMERIC_EDGES | FUSED_EDGES | REDUCING_EDGES).items()},
     **{name: Edge(*edge, large=True) for name, edge in LARGE_REDUCING_EDGES.items()},
-    "many_slices-split_k": Edge(STRUCTURES["summing_tree"] | {"split_k": 64}, many_slices),
+    "many_slices-split_k": Edge(STRUCTURES["summing_bands"] | {"scheduler": "split_k", "split_k": 64}, many_slices),
     "many_slices-stream_k": Edge(
         structure("bias", "16x16x32", "none", "stream_k", mma="mma_sync"), many_slices
     ),
+    "many_slices-bands": Edge(STRUCTURES["summing_bands"], many_slices),
     "many_slices-cluster": Edge(
         structure("residual", "128x128x64", "cooperative", "stream_k", cluster="2x2"), many_slices, large=True
     ),

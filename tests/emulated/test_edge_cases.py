@@ -7,6 +7,9 @@ import pytest
 import gemmgen
 from tests.cases.building import compile_for_hopper
 from tests.cases.edges import EDGES, INVARIANT, batch_invariance
+from tests.cases.problems import CaseProblem
+from tests.cases.running import run_problem
+from tests.fake_gpu.driver import FakeDriver
 
 
 def test_every_check_can_be_sent_to_the_gpus_worker():
@@ -36,3 +39,12 @@ def test_a_row_has_the_same_bits_at_every_m(device, name):
 def test_a_kernel_that_cannot_work_is_refused(fields, message):
     with pytest.raises(gemmgen.ScheduleError, match=message):
         gemmgen.compile({"dtype": "bf16", **fields})
+
+
+@pytest.mark.parametrize(("dtype", "room"), [("bf16", 45), ("int8", 200), ("fp64", 40)])
+def test_bands_add_up_more_slices_than_run_at_once(device, dtype, room, monkeypatch):
+    monkeypatch.setattr(FakeDriver, "resident_clusters", lambda *_: room)
+    fields = {"dtype": dtype, "mma": "mma_sync", "tile": "16x48x32", "warps": "1x1", "scheduler": "stream_k"}
+    kernel = compile_for_hopper(fields | {"warp_specialization": "none"})
+    for tiles in (1, 2):
+        run_problem(kernel, CaseProblem(15, 48 * tiles, 32 * 14 * room - 3, forms=("dense",)), seed=tiles)

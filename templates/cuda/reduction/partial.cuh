@@ -1,7 +1,7 @@
 // A warp's partial sums travel as chunks, lane by lane, in the order of its registers.
 constexpr int OWN_SUMS = FRAGMENTS * FRAGMENT_VALUES, CHUNK_SUMS = sizeof(Chunk) / sizeof(Sum);
 constexpr int PARTIAL_CHUNKS = (OWN_SUMS + CHUNK_SUMS - 1) / CHUNK_SUMS * 32;
-constexpr int PARTS_IN_FLIGHT = {{ plan.summing.parts_in_flight }}, FAN_IN = {{ plan.summing.fan_in }};  // the most parts that one warp loads at once, and adds in all
+constexpr int PARTS_IN_FLIGHT = {{ plan.summing.parts_in_flight }};  // that a warp loads at once
 
 template <typename Store>
 DEVICE void write_partial(const Sums& acc, Store store) {
