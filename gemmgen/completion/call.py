@@ -48,6 +48,7 @@ def describe_call(
     states, states_end = finishing_values(plan, 0)
     roles = {plan.symbol: "product"} | {each.symbol: "finishing" for each in plan.finishers}
     roles |= {plan.sorter.symbol: "sorting"} if plan.sorter else {}
+    roles |= {plan.summer.symbol: "summing"} if plan.summer else {}
     report = {
         "outputs": [
             _output(signature.arrays[name], sizes, bool(signature.cut)) for name in signature.outputs

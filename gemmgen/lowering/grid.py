@@ -3,19 +3,30 @@
 from gemmgen.language.schedule import Expr, fold
 from gemmgen.lowering.arrays import SPLIT_RUN, out_width
 from gemmgen.lowering.plan import Plan
-from gemmgen.lowering.summing import STREAM_MOST_PARTS
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.manifest.format import COUNTER_BYTES, MAX_SIZE, Requirement, Value
 
 PARTIALS_BYTES = (32 << 20) - COUNTER_BYTES
-STREAM_FEWEST_BLOCKS = 4  # of K, in a part of a last wave's tile
-# A product of very few tiles is cut further, while a slice loads so many times the bytes of its sums.
-SLICE_LOADS = 6
+# One warp adds up all the parts of its share of a tile, so many thin parts cost more than they save.
+STREAM_MOST_PARTS = 6
+STREAM_FEWEST_BLOCKS = 4
+# If the GPU has room for so many slices of every tile, a kernel of its own adds them up. Each loads at least so
+# many times the bytes of its sums.
+FEWEST_APART, SLICE_LOADS = 3, 4
 
 
 def slot_bytes(plan: Plan) -> int:
     """One cluster's partial sums of one tile take so much of the workspace."""
     return plan.structure.tiling.cluster_size * plan.structure.tiling.partial_bytes
+
+
+def _equal_slices(plan: Plan) -> Expr:
+    """With equal slices, the blocks of different tiles stay at the same places along K, and so share L2."""
+    structure = plan.structure
+    fewest = max(2, ceil_div(SLICE_LOADS * structure.tiling.partial_bytes, structure.memory.stage_bytes))
+    in_32_bits = ("/", ("/", ("/", (1 << 32) - 1, ("max", "k_blocks", 1)), "tiles"), "tiles")
+    spare_slots = ("-", ("/", PARTIALS_BYTES // slot_bytes(plan), "tiles"), 1)
+    return fold("min", ("/", "room", "tiles"), ("/", "k_blocks", fewest), in_32_bits, spare_slots)
 
 
 def _sharing(plan: Plan) -> list[Value]:
@@ -24,25 +35,23 @@ def _sharing(plan: Plan) -> list[Value]:
     counters = COUNTER_BYTES // 4 // (tiling.cluster_size * tiling.tile_warps)
     slots = PARTIALS_BYTES // slot_bytes(plan)
     blocks = ("*", "wanted_tiles", "k_blocks")
-    spare_slots = ("-", ("/", slots, "wanted_tiles"), 1)
     tiles: Expr
     shares: Expr
     if design.scheduler == "split_k":
         tiles = ("min", "tiles", min(counters, slots // 3))  # two slices take three slots
-        slices = fold("min", "k_blocks", design.split_k, spare_slots)
+        slices = fold("min", "k_blocks", design.split_k, ("-", ("/", slots, "wanted_tiles"), 1))
         shares = ("*", "wanted_tiles", slices)
     else:
         tiles = ("%", "tiles", "room")
         shares = fold(
             "min", "room", ("*", "wanted_tiles", STREAM_MOST_PARTS), ("/", blocks, STREAM_FEWEST_BLOCKS)
         )
-        # With equal slices, the blocks of different tiles stay at the same places along K, and so share L2.
-        fewest = ceil_div(SLICE_LOADS * tiling.partial_bytes, plan.structure.memory.stage_bytes)
-        most = ("/", ("/", ("/", (1 << 32) - 1, ("max", "k_blocks", 1)), "tiles"), "tiles")
-        slices = fold("min", ("/", "room", "tiles"), ("/", "k_blocks", max(2, fewest)), most)
-        # Bands take a counter for each share, as well as for each tile.
-        slices = ("min", slices, ("-", ("/", min(counters, slots), "tiles"), 1))
-        shares = ("if", (">", slices, STREAM_MOST_PARTS), ("*", "tiles", slices), shares)
+    before, after = [], []
+    if plan.summer:
+        is_apart = (">=", "equal_slices", FEWEST_APART)
+        shares = ("if", is_apart, ("*", "tiles", "equal_slices"), shares)
+        before = [Value("equal_slices", _equal_slices(plan))]
+        after = [Value("slices_apart", ("if", ("and", is_apart, "shared_tiles"), "equal_slices", 0))]
     possible = fold(
         "and",
         (">", "wanted_shares", "wanted_tiles"),
@@ -51,10 +60,12 @@ def _sharing(plan: Plan) -> list[Value]:
         ("<", ("*", blocks, "wanted_shares"), 1 << 32),
     )
     return [
+        *before,
         Value("wanted_tiles", tiles),
         Value("wanted_shares", shares),
         Value("shared_tiles", ("if", possible, "wanted_tiles", 0)),
         Value("shares", ("if", "shared_tiles", "wanted_shares", 0)),
+        *after,
     ]
 
 

@@ -12,6 +12,7 @@ from gemmgen.lowering.packer import packing_launch
 from gemmgen.lowering.plan import Plan
 from gemmgen.lowering.repacking import repack_launch
 from gemmgen.lowering.sorting import sorting_launch, sorting_values
+from gemmgen.lowering.summing import summing_launch
 from gemmgen.lowering.tiling import CHUNK
 from gemmgen.manifest import packed
 from gemmgen.manifest.expressions import divisible, product
@@ -119,6 +120,8 @@ def _variant(plan: Plan, module: int, when: Expr) -> VariantEntry:
         parameters=tuple(each.parameter for each in plan.parameters),
     )
     launches.append(gemm)
+    if plan.summer:
+        launches.append(summing_launch(plan, plan.summer, module))
     if is_filled != 1:
         launches = [replace(each, when=("and", is_filled, each.when)) for each in launches]
         requires = [replace(each, holds=("or", ("not", is_filled), each.holds)) for each in requires]

@@ -144,13 +144,13 @@ def _weight(design: Design, tile: WeightTile) -> list[KernelParameter]:
 
 
 def operands(design: Design, names: Collection[str]) -> list[KernelParameter]:
-    """Lists the parameters of these operands of the epilogue, except those that come by TMA."""
+    """Lists the parameters of these operands of the epilogue, for threads that read them where they lie."""
     result = []
     for spec in (each for each in design.signature.arguments if each.name in names):
         name, variable = spec.name, spec.variable
         if spec.role == "scalar":
             result.append(KernelParameter(Parameter(f"value_of_{name}", SCALAR_TYPES[spec.dtype], variable)))
-        elif spec.role == "operand" and name not in design.matrix_types:
+        elif spec.role == "operand":
             result.append(_pointer(f"data_of_{name}", variable, spec.dtype))
             if spec.is_matrix:
                 result.append(_i64(f"ld_of_{name}", f"{variable}.ld"))
@@ -173,7 +173,7 @@ def _matrix_destination(array: KernelMatrix, output: EpilogueOutput) -> list[Ker
 
 
 def destination(design: Design, output: EpilogueOutput) -> list[KernelParameter]:
-    """Says where an output that has an index lies."""
+    """Says where an output lies, for threads that store single elements."""
     spec, prefix = design.signature.arrays[output.name], output.prefix
     return [
         _pointer(output.pointer, spec.variable, spec.dtype, is_written=True),
@@ -194,6 +194,10 @@ def groups() -> list[KernelParameter]:
         _i64("offsets_step", "offsets.step"),
         i32("groups", "batch"),
     ]
+
+
+def workspace() -> KernelParameter:
+    return _pointer("workspace", "workspace", "void", is_written=True)
 
 
 def spans(is_written: bool = False) -> KernelParameter:
@@ -263,11 +267,15 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
         result += [
             i32("shared_tiles"),
             i32("shares"),
-            _pointer("workspace", "workspace", "void", is_written=True),
+            *[i32("slices_apart")] * bool(plan.summer),
+            workspace(),
         ]
     for x in matrices:
         result += [i32(f"has_{x.label}", x.used), i32(f"batched_{x.label}", x.value("batched"))]
     result += [x for each in plan.epilogue.results if each.extent.block for x in destination(design, each)]
     if whole := [each for each in plan.epilogue.reductions if each.extent.is_whole]:
         result += [i32("m_parts"), i32("n_parts"), *map(partials, whole)]
-    return [*result, *operands(design, [each.name for each in design.epilogue.operands])]
+    return [
+        *result,
+        *operands(design, {x.name for x in design.epilogue.operands} - design.matrix_types.keys()),
+    ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from gemmgen.language.schedule import Schedule
-from gemmgen.lowering import finishing, reductions, repacking, sorting
+from gemmgen.lowering import finishing, reductions, repacking, sorting, summing
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.epilogue import EpiloguePlan, plan_epilogue
 from gemmgen.lowering.families.base import MainLoop
@@ -12,7 +12,6 @@ from gemmgen.lowering.memory import Memory, lay_out
 from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
 from gemmgen.lowering.scaling import ThreadScales, block_scales
-from gemmgen.lowering.summing import Summing, plan_summing
 from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
 from gemmgen.lowering.weights import WeightTile
 from gemmgen.manifest.format import COUNTER_BYTES
@@ -73,8 +72,12 @@ class Plan:
         return block_scales(self.design, self.structure.tiling)
 
     @cached_property
-    def summing(self) -> Summing:
-        return plan_summing(self.design, self.structure.tiling, self.structure.registers)
+    def parts_in_flight(self) -> int:
+        return summing.parts_in_flight(self)
+
+    @cached_property
+    def summer(self) -> summing.Summer | None:
+        return summing.summer(self)
 
     @property
     def weight(self) -> WeightTile | None:

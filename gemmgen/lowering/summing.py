@@ -1,32 +1,88 @@
 """How the partial sums of a tile that several blocks share are added up."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from gemmgen.language.schedule import Expr, Schedule
+from gemmgen.lowering import parameters
+from gemmgen.lowering.arrays import out_width
 from gemmgen.lowering.design import Design
-from gemmgen.lowering.registers import Registers
-from gemmgen.lowering.tiling import Tiling
+from gemmgen.lowering.tiling import CHUNK, WARP, ceil_div
+from gemmgen.manifest.expressions import product
+from gemmgen.manifest.format import Launch
 
-# The tiles of a last wave are cut into only so many parts, since thin ones cost more than they save.
-STREAM_MOST_PARTS = 6
-# Each part that a warp loads costs it a trip to L2, unless several are in flight together. Adding them up in
-# bands costs about five trips, however many they are.
+if TYPE_CHECKING:
+    from gemmgen.lowering.plan import Plan
+
+# Each part that a warp loads costs it a trip to L2, unless several are in flight together.
 MOST_IN_FLIGHT, LOADING_REGISTERS = 16, 128
-BAND_TRIPS = 5
+WARPS = 16
+_WARP_SLICES = 8  # a warp of the summing kernel gets at most so many, while its block has further warps
+
+
+def parts_in_flight(plan: Plan) -> int:
+    """A warp that finishes a shared tile loads so many parts at once."""
+    design, registers = plan.design, plan.structure.registers
+    spare = min(LOADING_REGISTERS, registers.consumer - registers.usual - registers.held)
+    fitting = max(1, min(MOST_IN_FLIGHT, spare // plan.structure.tiling.accumulators))
+    return min(1 << (fitting.bit_length() - 1), design.split_k if design.split_k > 1 else 4)
+
+
+def can_sum_apart(design: Design | Schedule) -> bool:
+    """The summing kernel finishes each element by itself, on any SM."""
+    epilogue = design.epilogue
+    return not (epilogue.reductions or epilogue.is_gated or design.max_sms or design.quantization)
 
 
 @dataclass(frozen=True)
-class Summing:
-    parts_in_flight: int
-    most_for_one: int | None  # parts that one warp adds. More are added in bands, by several warps
-    chunks_in_flight: int  # of a lane that adds up a band
+class Summer:
+    """This kernel adds up the slices of stream_k, if there are many."""
+
+    symbol: str
+    parameters: list[parameters.KernelParameter]
+
+    warps, in_flight = WARPS, MOST_IN_FLIGHT
 
 
-def plan_summing(design: Design, tiling: Tiling, registers: Registers) -> Summing:
-    spare = min(LOADING_REGISTERS, registers.consumer - registers.usual - registers.held)
-    fitting = max(1, min(MOST_IN_FLIGHT, spare // tiling.accumulators))
-    in_flight = 1 << (fitting.bit_length() - 1)
-    if design.scheduler == "split_k":  # whose order of additions must not depend on the sizes
-        return Summing(min(in_flight, design.split_k), None, 0)
-    chunks = max(4, min(MOST_IN_FLIGHT, (spare + tiling.accumulators) // 4))
-    # A share that spans two tiles gives each one part more.
-    return Summing(in_flight, max(STREAM_MOST_PARTS + 1, BAND_TRIPS * in_flight), chunks)
+def _depth() -> Expr:
+    """So many warps share the slices of one chunk."""
+    depth: Expr = WARPS
+    for warps in (8, 4, 2, 1):
+        depth = ("if", ("<=", "slices_apart", warps * _WARP_SLICES), warps, depth)
+    return depth
+
+
+def summer(plan: Plan) -> Summer | None:
+    design = plan.design
+    if design.scheduler != "stream_k" or not can_sum_apart(design):
+        return None
+    rows, columns = design.oriented(("m", out_width(design)))
+    own = [
+        parameters.workspace(),
+        parameters.i32("slices", "slices_apart"),
+        parameters.i32("depth", _depth()),
+        parameters.i32("rows", rows),
+        parameters.i32("columns", columns),
+        *map(parameters.i32, ("tiles", "tiles_down", "tiles_across", "panels")),
+        *(each for output in plan.epilogue.outputs for each in parameters.destination(design, output)),
+        *parameters.operands(design, [each.name for each in design.epilogue.operands]),
+    ]
+    return Summer(f"{plan.stem}_sum_slices", own)
+
+
+def summing_launch(plan: Plan, kernel: Summer, module: int) -> Launch:
+    tiling = plan.structure.tiling
+    warps = product("tiles", ceil_div(tiling.partial_bytes, WARP * CHUNK), _depth())
+    return Launch(
+        when=(">", "slices_apart", 0),
+        module=module,
+        symbol=kernel.symbol,
+        grid=(product(("ceil_div", warps, WARPS), tiling.cluster_size), 1, 1),
+        block=(WARPS * WARP, 1, 1),
+        cluster=(1, 1, 1),
+        shared_bytes=WARPS * WARP * CHUNK,
+        programmatic=plan.design.starts_early,
+        parameters=tuple(each.parameter for each in kernel.parameters),
+    )

@@ -5,6 +5,7 @@
 {% set gated, vectors, matrices = design.epilogue.is_gated, epilogue.routed("registers"), epilogue.routed("tma") %}
 {% set weight = plan.weight %}
 {% set formula = design | formula %}
+{% set is_plain = design.epilogue.is_one_expression and formula.stored["out"][0] == "Value" %}
 {% macro parameter(name) %}{{ "int" if name in formula.integers else "Value" }} {{ name }}{% endmacro %}
 {% macro result_type(name) %}{{ "i64" if "result_" ~ name in formula.integers else "Value" }}{% endmacro %}
 {% macro definition(name) %}const {{ result_type(name) }} result_{{ name }} = {{ formula.texts[name] }};{% endmacro %}
@@ -83,6 +84,10 @@
 {% include "cuda/reduction/partial.cuh" %}
 
 {% include "cuda/reduction/" ~ tiling.reduction ~ ".cuh" %}
+{% endif %}
+{% if plan.summer %}
+
+{% include "cuda/reduction/slices.cuh" %}
 {% endif %}
 {% if plan.sorter %}
 

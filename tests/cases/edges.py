@@ -134,10 +134,10 @@ def last_of_a_vector(kernel: Kernel) -> None:
 
 
 def many_slices(kernel: Kernel) -> None:
-    """Few slices meet in one warp, and more in wide bands or in narrow ones."""
+    """Few slices meet in one warp, and more in a kernel of their own."""
     m, n, k = kernel.schedule.tile
-    for tiles, blocks in ((1, 9), (2, 17), (1, 37), (1, 164), (3, 530), (1, 1500)):
-        run_problem(kernel, CaseProblem(m - 1, tiles * n, blocks * k - 3), seed=blocks)
+    for batch, blocks in ((None, 7), (None, 83), (2, 37)):
+        run_problem(kernel, CaseProblem(m - 1, n - 3, blocks * k - 3, batch), seed=blocks)
 
 
 def _reals(chance: np.random.Generator, *shape: int, dtype: str = "bf16") -> np.ndarray:
@@ -210,7 +210,14 @@ def _dense(m: int, n: int, k: int, batch: int | None = None) -> Callable[[Kernel
     return partial(run_problem, problem=CaseProblem(m, n, k, batch, forms=("dense",)))
 
 
-_SPLITS = ("split_in_cluster", "split_in_workspace", "stream_k", "copy_ring", "summing_bands")
+_SLICED = {
+    "one_warp": structure("scales", "16x16x32", "none", "stream_k", mma="mma_sync"),
+    "swapped": structure("mixed", "24x32x64", "cooperative", "stream_k", swap_ab=True),
+    "cluster": structure("two_matrices", "64x16x64", "cooperative", "stream_k", cluster="2x1"),
+    "outputs": structure("two_outputs", "64x16x64", "pingpong", "stream_k", layout={"out": "col"}),
+    "simt": structure("batched", "32x32x16", "none", "stream_k", dtype="fp32"),
+}
+_SPLITS = ("split_in_cluster", "split_in_workspace", "stream_k", "copy_ring", "summing_kernel")
 _SUMS = {name: STRUCTURES[name] | {"dtype": WIDE, "epilogue": "acc"} for name in _SPLITS}
 _PINGPONG = _wide(warp_specialization="pingpong") | {"epilogue": "acc + c[m, n]"}
 
@@ -236,14 +243,7 @@ EDGES = {
     },
     **{name: Edge(*edge) for name, edge in (NUMERIC_EDGES | FUSED_EDGES | REDUCING_EDGES).items()},
     **{name: Edge(*edge, large=True) for name, edge in LARGE_REDUCING_EDGES.items()},
-    "many_slices-split_k": Edge(STRUCTURES["summing_bands"] | {"scheduler": "split_k", "split_k": 64}, many_slices),
-    "many_slices-stream_k": Edge(
-        structure("bias", "16x16x32", "none", "stream_k", mma="mma_sync"), many_slices
-    ),
-    "many_slices-bands": Edge(STRUCTURES["summing_bands"], many_slices),
-    "many_slices-cluster": Edge(
-        structure("residual", "128x128x64", "cooperative", "stream_k", cluster="2x2"), many_slices, large=True
-    ),
+    **{f"many_slices-{name}": Edge(fields, many_slices) for name, fields in _SLICED.items()},
     "last_of_a_vector": Edge(_wide("scales", cluster="2x1"), last_of_a_vector),
     **{
         f"{check.__name__}-{name}": Edge(_SUMS[name], check, large=check is same_bits_beside_a_rival)

@@ -30,7 +30,7 @@ STRUCTURES = {
     "split_in_cluster": structure("bias", "16x64x128", "cooperative", "split_k", split_k=4, swap_ab=True),
     "split_in_workspace": structure("plain", "64x128x64", "pingpong", "split_k", split_k=4),
     "stream_k": structure("mixed", "128x128x64", "cooperative", "stream_k", cluster="2x1"),
-    "summing_bands": structure("bias", "32x64x16", "none", "stream_k", mma="mma_sync", warps="1x1"),
+    "summing_kernel": structure("bias", "32x64x16", "none", "stream_k", mma="mma_sync", warps="1x1"),
     "short_tile": structure("plain", "16x48x256", "cooperative", "data_parallel", swap_ab=True),
     "promotion": structure("scales", "128x128x128", "cooperative", "persistent", **typed("e4m3")),
     "transposing_repack": structure(

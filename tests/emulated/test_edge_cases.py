@@ -41,8 +41,8 @@ def test_a_kernel_that_cannot_work_is_refused(fields, message):
         gemmgen.compile({"dtype": "bf16", **fields})
 
 
-@pytest.mark.parametrize(("dtype", "room"), [("bf16", 45), ("int8", 200), ("fp64", 40)])
-def test_bands_add_up_more_slices_than_run_at_once(device, dtype, room, monkeypatch):
+@pytest.mark.parametrize(("dtype", "room"), [("bf16", 45), ("int8", 140), ("fp64", 40)])
+def test_a_kernel_of_its_own_adds_up_many_slices(device, dtype, room, monkeypatch):
     monkeypatch.setattr(FakeDriver, "resident_clusters", lambda *_: room)
     fields = {"dtype": dtype, "mma": "mma_sync", "tile": "16x48x32", "warps": "1x1", "scheduler": "stream_k"}
     kernel = compile_for_hopper(fields | {"warp_specialization": "none"})

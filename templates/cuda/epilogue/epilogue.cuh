@@ -47,7 +47,6 @@ acc.fragments[fragment][own]
 {% set outputs, further = epilogue.outputs, epilogue.outputs[1:] %}
 {% set whole = epilogue.reductions | selectattr("extent.is_whole") | list %}
 {% set block_outputs = epilogue.results | selectattr("extent.block") | list %}
-{% set is_plain = design.epilogue.is_one_expression and formula.stored["out"][0] == "Value" %}
 {% include "cuda/epilogue/formula.cuh" %}
 
 // Applies the formula to a warp's sums, one subtile at a time, and hands the results to the Writer.

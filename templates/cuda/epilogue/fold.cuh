@@ -96,6 +96,3 @@ class Fold {
     }
   }
 };
-
-template <typename T, typename V>
-DEVICE void store_result(T* address, V value) { ptx::store_global(address, narrow<T>(value, value).at[0]); }

@@ -25,6 +25,9 @@ struct Microtile { V values[MICROTILE_VALUES]; };
 template <typename T>
 using Widened = {{ "decltype(widen(T{}))" if (design | formula).integers else "Value" }};
 
+template <typename T, typename V>
+DEVICE void store_result(T* address, V value) { ptx::store_global(address, narrow<T>(value, value).at[0]); }
+
 // Names the arguments that say where an output lies.
 {% for output in epilogue.outputs %}
 struct Destination_{{ output.name }} {

@@ -1,7 +1,7 @@
 // A warp's partial sums travel as chunks, lane by lane, in the order of its registers.
 constexpr int OWN_SUMS = FRAGMENTS * FRAGMENT_VALUES, CHUNK_SUMS = sizeof(Chunk) / sizeof(Sum);
 constexpr int PARTIAL_CHUNKS = (OWN_SUMS + CHUNK_SUMS - 1) / CHUNK_SUMS * 32;
-constexpr int PARTS_IN_FLIGHT = {{ plan.summing.parts_in_flight }};  // that a warp loads at once
+constexpr int PARTS_IN_FLIGHT = {{ plan.parts_in_flight }};  // that a warp loads at once
 
 template <typename Store>
 DEVICE void write_partial(const Sums& acc, Store store) {
@@ -33,7 +33,7 @@ DEVICE bool starts_from_registers(u32 part) { return part < 2; }
 template <typename Load>
 DEVICE void sum_partials(Sums& acc, u32 own, u32 parts, Load load) {
   if (!starts_from_registers(own)) acc.fill(Sum(-0.0));
-{% if plan.summing.parts_in_flight > 1 %}
+{% if plan.parts_in_flight > 1 %}
 #pragma unroll 1
   for (u32 first = 0; first < parts; first += PARTS_IN_FLIGHT) {
     Chunk loaded[PARTS_IN_FLIGHT][PARTIAL_CHUNKS / 32];  // with no conditions, so that the loads overlap

@@ -7,6 +7,13 @@ DEVICE u32 share_holding(const Arguments& args, u32 block) {
   return ((block + 1) * args.shares - 1) / (u32(args.shared_tiles) * args.k_blocks);
 }
 
+// If every tile has the same slices, neighbouring clusters take the same slice of different tiles. Their requests for
+// the operands then merge on the way to L2, as those of whole tiles do.
+DEVICE u32 share_of(const Arguments& args, u32 turn) {
+  const u32 tiles = args.shared_tiles, slices = args.shares / tiles;
+  return slices * tiles == args.shares ? turn % tiles * slices + turn / tiles : turn;
+}
+
 // The clusters stay resident and take in turn first the whole tiles, then the shares.
 class Scheduler {
   u32 turn = cluster_index();
@@ -21,7 +28,7 @@ class Scheduler {
       turn += cluster_count();
       return true;
     }
-    const u32 share = turn - whole_tiles;
+    const u32 share = share_of(args, turn - whole_tiles);
     const u32 start = share_start(args, share) + done, left = share_start(args, share + 1) - start;
     const u32 tile = start / args.k_blocks;
     work = locate(args, whole_tiles + tile);
