@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from gemmgen.api.selection import Shape, WeightKernels, compile_pick, complete_on
-from gemmgen.completion.choice import token_axis
 from gemmgen.completion.contract import contract_of, untuned
+from gemmgen.completion.regions import token_axis
 from gemmgen.errors import ScheduleError
 from gemmgen.language.messages import abridged
 from gemmgen.language.reader import read_schedule

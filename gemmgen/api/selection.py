@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from gemmgen.api.preloaded import preloaded_artifact
-from gemmgen.completion.choice import menu_for, token_axis, with_tokens
-from gemmgen.completion.complete import complete, pose, settle
+from gemmgen.completion.choice import menu_for, with_tokens
+from gemmgen.completion.complete import complete, pose
+from gemmgen.completion.regions import is_open, token_axis
 from gemmgen.completion.tunings import covering_tunings, with_saved_tuning
 from gemmgen.errors import ScheduleError, UsageError
 from gemmgen.language.messages import listed
@@ -128,7 +129,7 @@ class WeightKernels:
     def __init__(self, schedule: Schedule, shape: Shape, batch: int, gpu: Gpu) -> None:
         self._schedule, self._shape, self._batch, self._gpu = schedule, shape, batch, gpu
         self._axis = token_axis(schedule) or 0
-        self._menu = menu_for(pose(settle(_with_arch(schedule, gpu)), (*shape, batch), gpu), shape[0])
+        self._menu = menu_for(pose(_with_arch(schedule, gpu), (*shape, batch), gpu), shape[0])
         self._keys: dict[int, Schedule] = {}  # by the menu's pick
         self._first_tokens = 0
         self._has_varied = False
@@ -187,6 +188,7 @@ class Selector:
                 raise UsageError(
                     f"out_dtype names {name!r}, but the outputs are {', '.join(self.signature.outputs)}"
                 )
+        self._is_open = is_open(template) and not (template.alignment or template.variants)
         self._with_arrays = functools.lru_cache(maxsize=64)(self._read)
         self._weight = functools.lru_cache(maxsize=_MOST_WEIGHTS)(WeightKernels)
 
@@ -210,7 +212,9 @@ class Selector:
 
     def _without_shape(self, problem: CallProblem) -> Schedule:
         arrays, default, grouped = problem.arrays, self._template.layout, problem.grouped
-        if grouped == "k":  # which copies any other layout
+        # With K = 1 either layout describes A and B, but lines of one element would have to be copied.
+        is_outer = problem.k == 1 and not (grouped or problem.gather or problem.weight) and self._is_open
+        if is_outer or grouped == "k":  # which copies any other layout too
             default = replace(default, a="col", b="row")
         layout = Layout(*(problem.layout_of(name, getattr(default, name)) for name in MATRICES))
         gather = (problem.gather[0], arrays[INDEX].dtype) if problem.gather else (None, None)

@@ -54,14 +54,9 @@ def _with_stages(design: Design) -> Design:
 def elaborate(schedule: Schedule, outline: Outline) -> tuple[Design, list[Objection]]:
     """Returns the outline's design, and what the rules have against it."""
     cluster_down = outline.cluster[outline.swap_ab]
-    design = Design.of(
-        replace(
-            schedule,
-            **outline._asdict(),
-            raster=schedule.raster or ceil_div(RASTER, cluster_down) * cluster_down,
-            stages=schedule.stages or 1,
-        )
-    )
+    raster = schedule.raster or ceil_div(RASTER, cluster_down) * cluster_down
+    schedule = replace(schedule, **outline._asdict(), raster=raster)
+    design = replace(Design.of(schedule), stages=schedule.stages or 1)
     design = _with_warps(schedule, design)
     if schedule.stages is None and not check_fields(design):
         design = _with_stages(design)

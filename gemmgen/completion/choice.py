@@ -10,10 +10,9 @@ import numpy as np
 from gemmgen.completion.candidates import elaborate, sound_design
 from gemmgen.completion.outlines import outlines
 from gemmgen.completion.ranking import contenders, predict
-from gemmgen.language.schedule import Schedule
+from gemmgen.completion.regions import Posed, token_axis
 from gemmgen.lowering.design import Design
 from gemmgen.model.table import Numbers, Table
-from gemmgen.model.workload import Workload
 
 MENU_SIZE = 12
 # The token counts that a menu is chosen for. So is N, since many products are square.
@@ -21,6 +20,7 @@ _ROUND_COUNTS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _OTHER_COUNTS = (8, 48, 96, 160, 192, 272, 384, 576, 768, 1088, 1536, 3072, 6272)
 _DEEP_COUNTS = (32768, 131072, 1048576)  # for K alone, whose length decides how finely it is split
 _GROUPED_COUNTS = (32768, 65536, 131072, 262144, 1048576)  # which many groups share
+_TALL_COUNTS = (65536, 524288)  # a narrow layer may take every pixel of a batch
 _ROUND_SHARE = 5.0  # callers pad to powers of two
 _RUN = 250  # consecutive counts that are predicted together
 _MOST_FORESEEN = 16384
@@ -52,23 +52,25 @@ def _cover(times: Numbers) -> tuple[list[int], list[int]]:
     return chosen, first + chosen
 
 
-def _predict(table: Table, workload: Workload, m: int | None, counts: Sequence[int]) -> Numbers:
+def _predict(table: Table, workload: Posed, m: int | None, counts: Sequence[int]) -> Numbers:
     """The tokens are M, or else K if `m` is given."""
     row = np.array([counts], np.float64)
     return predict(table, workload, row) if m is None else predict(table, workload, np.full_like(row, m), row)
 
 
-def _counts(workload: Workload, m: int | None) -> list[int]:
+def _counts(workload: Posed, m: int | None) -> list[int]:
     further = _GROUPED_COUNTS if workload.schedule.grouped else () if m is None else _DEEP_COUNTS
+    if not further and workload.region and workload.batch == 1:
+        further = _TALL_COUNTS
     return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *further]
 
 
-def _menu(workload: Workload, m: int | None = None) -> list[int]:
+def _menu(workload: Posed, m: int | None = None) -> list[int]:
     """Chooses the few outlines that serve every token count, so that a changing one soon stops compiling.
 
     It chooses anew until lowering has confirmed every outline that the choice depended on.
     """
-    field, counts = contenders(workload.schedule), _counts(workload, m)
+    field, counts = contenders(workload.schedule, workload.region), _counts(workload, m)
     times, assumed = np.empty((len(field.outlines), len(counts))), np.zeros(len(field.outlines))
 
     def confirm(indices: list[int]) -> bool:
@@ -90,9 +92,9 @@ def _menu(workload: Workload, m: int | None = None) -> list[int]:
 class Menu:
     """Picks among a few outlines for any number of tokens, and keeps its picks."""
 
-    def __init__(self, workload: Workload, m: int | None, outlines: list[int]) -> None:
+    def __init__(self, workload: Posed, m: int | None, outlines: list[int]) -> None:
         self._workload, self._m, self._outlines = workload, m, outlines
-        self._table = contenders(workload.schedule).table(outlines)
+        self._table = contenders(workload.schedule, workload.region).table(outlines)
         self._runs: dict[int, bytes] = {}
 
     def _places(self, counts: Sequence[int]) -> bytes:
@@ -120,43 +122,32 @@ class Menu:
         return {count: factors[count] for count in nearest.values()}
 
 
-def token_axis(schedule: Schedule) -> int | None:
-    """Says which of M, N and K comes and goes, as a number of tokens does.
-
-    It is the outer axis of A. In a weight's gradient that is K, which is then the outer axis of B too.
-    """
-    layout = schedule.layout
-    if schedule.cut == "k":
-        return 2
-    return 0 if layout.a == "row" else 2 if layout.b == "row" and not schedule.grouped else None
-
-
 def with_tokens(shape: tuple[int, int, int], axis: int, tokens: int) -> tuple[int, int, int]:
     m, n, k = shape
     return (m, n, tokens) if axis else (tokens, n, k)
 
 
 @lru_cache(maxsize=1024)
-def _kept_menu(workload: Workload, m: int | None) -> Menu | None:
+def _kept_menu(workload: Posed, m: int | None) -> Menu | None:
     chosen = _menu(workload, m) if len(outlines(workload.schedule)) > MENU_SIZE else []
     return Menu(workload, m, chosen) if chosen else None
 
 
-def menu_for(workload: Workload, m: int) -> Menu | None:
+def menu_for(workload: Posed, m: int) -> Menu | None:
     """Returns the menu of all problems that differ from this one only in their tokens, if they have one."""
     if (axis := token_axis(workload.schedule)) is None:
         return None
     return _kept_menu(replace(workload, k=1), m) if axis else _kept_menu(workload, None)
 
 
-def choose(workload: Workload, m: int) -> Design | None:
+def choose(workload: Posed, m: int) -> Design | None:
     """Returns the fastest design, or None if the rules allow no outline at all."""
-    schedule = workload.schedule
+    schedule, field = workload.schedule, contenders(workload.schedule, workload.region)
     if menu := menu_for(workload, m):
         tokens = workload.k if token_axis(schedule) else m
-        return elaborate(schedule, outlines(schedule)[menu.pick(tokens)])[0]
+        return elaborate(schedule, field.outlines[menu.pick(tokens)])[0]
     fallback = None
-    for outline, _ in contenders(schedule).in_order(workload, m):
+    for outline, _ in field.in_order(workload, m):
         if design := sound_design(schedule, outline):
             return design
         fallback = fallback or sound_design(schedule, outline, may_spill=True)

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from gemmgen.completion.candidates import elaborate
 from gemmgen.completion.outlines import outlines
+from gemmgen.completion.regions import Posed, region_of
 from gemmgen.completion.sizes import Sizes, nearest_sizes
 from gemmgen.errors import Fault, ScheduleError
 from gemmgen.language.numerics import complete_types
 from gemmgen.language.schedule import DEFAULT_SHAPE, Schedule
 from gemmgen.lowering.design import SCHEDULE_FIELDS, Design
 from gemmgen.lowering.rules import Objection, check_schedule, family_of
-from gemmgen.model.workload import Workload
 from gemmgen.targets import DEFAULT_ARCH, TARGETS, Gpu
 
 
@@ -24,7 +24,7 @@ def _faults(schedule: Schedule, plainest: Design, objections: list[Objection]) -
 
 
 def settle(schedule: Schedule) -> Schedule:
-    """Fills in the fields that do not depend on the sizes."""
+    """Fills in the fields that do not depend on the sizes, and the usual family."""
     if objections := check_schedule(schedule):
         raise ScheduleError(schedule.origin.fault(*objection) for objection in objections)
     if quantization := schedule.quantization:
@@ -46,9 +46,10 @@ def settle(schedule: Schedule) -> Schedule:
     )
 
 
-def pose(settled: Schedule, sizes: Sizes, gpu: Gpu | None) -> Workload:
-    general = replace(settled, shape=None, variants=(), name="")
-    return Workload(general, *sizes[1:], gpu or TARGETS[str(settled.arch)].part)
+def pose(schedule: Schedule, sizes: Sizes, gpu: Gpu | None) -> Posed:
+    general = replace(settle(schedule), shape=None, variants=(), name="")
+    gpu = gpu or TARGETS[str(general.arch)].part
+    return Posed(general, *sizes[1:], gpu, region_of(schedule, general, sizes, gpu))
 
 
 def with_design(settled: Schedule, design: Design) -> Schedule:
@@ -56,8 +57,7 @@ def with_design(settled: Schedule, design: Design) -> Schedule:
 
 
 def _complete_one(schedule: Schedule, sizes: Sizes, gpu: Gpu | None) -> Schedule:
-    schedule = settle(schedule)
-    workload = pose(schedule, sizes, gpu)
+    workload, schedule = pose(schedule, sizes, gpu), settle(schedule)
     options = outlines(workload.schedule)
     if len(options) > 1:
         from gemmgen.completion.choice import choose  # which imports NumPy: a third of a cached build

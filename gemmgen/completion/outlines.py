@@ -1,6 +1,6 @@
 """The kernel structures that completion chooses among, with a schedule's given fields laid over them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _Tiles = tuple[tuple[int, int, int], ...]
 
 
 class Outline(NamedTuple):
-    """Holds the fields that decide a kernel's speed. Its warps, stages and raster follow from them."""
+    """Holds the fields that decide a kernel's speed. Its raster follows from them."""
 
     tile: tuple[int, int, int]
     swap_ab: bool
@@ -28,6 +28,10 @@ class Outline(NamedTuple):
     cluster: tuple[int, int]
     scheduler: str
     split_k: int
+    mma: str
+    load_bytes: tuple[int, int] | None
+    stages: int | None  # None leaves these two to their rules
+    warps: tuple[int, int] | None
 
 
 class OutlineSet(NamedTuple):
@@ -41,6 +45,13 @@ class OutlineSet(NamedTuple):
     swaps: tuple[bool, ...] = (False,)
     warp_specialization: str = "cooperative"
     clusters: tuple[tuple[int, int], ...] = ((1, 1), (2, 1))
+    mma: str | None = None  # None is the schedule's family
+    load_bytes: tuple[int, int] | None = None
+    stages: int | None = None
+    warps: tuple[int, int] | None = None
+
+
+Region = tuple[OutlineSet, ...]  # what a problem's sizes add to its family's usual sets
 
 
 def _tiles(rows: int, depth: int, *columns: int) -> _Tiles:
@@ -210,28 +221,34 @@ def _wider(schedule: Schedule) -> Iterator[OutlineSet]:
         yield OutlineSet(large, (("persistent", 1), *_BALANCED), _BOTH, kind, clusters[:3])
 
 
-def _usual(schedule: Schedule, wide: bool) -> Iterator[Outline]:
+def _expand(schedule: Schedule, sets: Iterable[OutlineSet]) -> Iterator[Outline]:
     size, quantization = DTYPES[schedule.dtype.a].size, schedule.quantization
     deepest = max(DEPTHS[quantization.weight_format.bits]) if quantization else MAX_BOX
-    for each in (*_sets(schedule), *(_wider(schedule) if wide else ())):
+    for each in sets:
+        others = each.mma or str(schedule.mma), each.load_bytes, each.stages, each.warps
         # A given tile may work only one way round.
         swaps = _BOTH if schedule.tile or schedule.warps else each.swaps
         for tile, cluster, scheduler, swap_ab in product(each.tiles, each.clusters, each.schedulers, swaps):
             tile = (*tile[:2], min(deepest, tile[2] * 2 // size))
             if swap_ab if schedule.swap_ab is None else schedule.swap_ab:
                 tile, cluster = (tile[1], tile[0], tile[2]), (cluster[1], cluster[0])
-            yield Outline(tile, swap_ab, each.warp_specialization, cluster, *scheduler)
+            yield Outline(tile, swap_ab, each.warp_specialization, cluster, *scheduler, *others)
 
 
 @lru_cache(maxsize=256)
 def outlines(schedule: Schedule, wide: bool = False) -> tuple[Outline, ...]:
-    """Lists a schedule's outlines, the plainest first. Some may break the rules."""
+    """Lists a schedule's outlines for any sizes, the plainest first. Some may break the rules."""
+    return outlines_in(schedule, (*_sets(schedule), *(_wider(schedule) if wide else ())), wide)
+
+
+def outlines_in(schedule: Schedule, sets: Iterable[OutlineSet], wide: bool = False) -> tuple[Outline, ...]:
     given = {name: value for name in Outline._fields if (value := getattr(schedule, name)) is not None}
+    del given["mma"]  # a set names another family only if the user has named none
     if given.get("split_k", 1) > 1:
         given.setdefault("scheduler", "split_k")
     if given.get("scheduler", "split_k") != "split_k":
         given.setdefault("split_k", 1)
-    found = (outline._replace(**given) for outline in _usual(schedule, wide))
+    found = (outline._replace(**given) for outline in _expand(schedule, sets))
     if given.get("scheduler") == "split_k" and "split_k" not in given:
         found = (outline._replace(split_k=max(outline.split_k, 2)) for outline in found)
     if schedule.batch_invariant and "scheduler" not in given:  # a split would come and go with M

@@ -13,9 +13,10 @@ from functools import lru_cache
 import numpy as np
 
 from gemmgen.completion.candidates import elaborate, sound_design
-from gemmgen.completion.outlines import Outline, outlines
+from gemmgen.completion.outlines import Outline, Region, outlines, outlines_in
 from gemmgen.completion.tabulation import tabulate
 from gemmgen.language.schedule import Schedule
+from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.model.calibration import calibration_for
 from gemmgen.model.counts import count
@@ -32,6 +33,19 @@ _FIRST_BATCH, _LARGEST_BATCH = 4, 64  # outlines that are lowered for one furthe
 
 def predict(table: Table, workload: Workload, m: Numbers, k: Numbers | None = None) -> Numbers:
     """Returns nanoseconds, with a row for each outline and a column for each M. `k` gives each its own K."""
+    times = np.empty((table.rows.size, m.size))
+    for index, name in enumerate(FAMILIES):
+        if (rows := np.flatnonzero(table.family == index)).size:
+            own = workload if name == workload.schedule.mma else _in_family(workload, name)
+            times[rows] = _predict_family(table if rows.size == len(times) else table.take(rows), own, m, k)
+    return times
+
+
+def _in_family(workload: Workload, mma: str) -> Workload:
+    return replace(workload, schedule=replace(workload.schedule, mma=mma))
+
+
+def _predict_family(table: Table, workload: Workload, m: Numbers, k: Numbers | None) -> Numbers:
     calibration = calibration_for(workload.gpu, TARGETS[str(workload.schedule.arch)])
     weights, own_rates = calibration.weights, calibration.own_rates
     times = []
@@ -46,8 +60,11 @@ def predict(table: Table, workload: Workload, m: Numbers, k: Numbers | None = No
 class Contenders:
     """Holds a schedule's outlines, and what lowering has said about them so far."""
 
-    def __init__(self, schedule: Schedule, wide: bool = False) -> None:
-        self._schedule, self.outlines = schedule, outlines(schedule, wide)
+    def __init__(self, schedule: Schedule, region: Region = (), wide: bool = False) -> None:
+        usual = outlines(schedule, wide)
+        known = set(usual)
+        further = [outline for outline in outlines_in(schedule, region) if outline not in known]
+        self._schedule, self.outlines = schedule, (*usual, *further)
         self._table = tabulate(schedule, self.outlines)
         self.stages = self._table.stages[:, 0].copy()  # an upper bound, until the outline is lowered
         self.is_sound = np.ones(len(self.outlines), bool)  # not known to be illegal or likely to spill

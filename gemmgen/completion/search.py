@@ -20,10 +20,11 @@ def ranked(
     schedule: Schedule, *, batch: int = 1, gpu: Gpu | None = None, wide: bool = True
 ) -> Iterator[tuple[Schedule, float]]:
     """Yields the legal completions for its `shape`, without variants, by rising predicted seconds."""
-    settled = settle(replace(schedule, variants=()))
+    schedule = replace(schedule, variants=())
     sizes = (*(schedule.shape or DEFAULT_SHAPE), batch)
-    workload = pose(settled, sizes, gpu)
-    for outline, nanoseconds in Contenders(workload.schedule, wide).in_order(workload, sizes[0]):
+    workload, settled = pose(schedule, sizes, gpu), settle(schedule)
+    field = Contenders(workload.schedule, workload.region, wide)
+    for outline, nanoseconds in field.in_order(workload, sizes[0]):
         if design := sound_design(workload.schedule, outline):
             yield with_design(settled, design), nanoseconds * 1e-9
 

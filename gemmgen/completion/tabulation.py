@@ -2,28 +2,50 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from gemmgen.completion.candidates import RASTER, stage_limit
 from gemmgen.completion.outlines import Outline
-from gemmgen.language.schedule import Schedule
+from gemmgen.language.schedule import DEFAULT_LOAD_BYTES, Schedule
 from gemmgen.lowering.families import FAMILIES
-from gemmgen.lowering.tiling import MAX_MMA_COLUMNS, MMA_ROWS, ceil_div
+from gemmgen.lowering.registers import RESERVED_BYTES, THREAD_LIMIT
+from gemmgen.lowering.tiling import FRAGMENT_ROWS, MAX_MMA_COLUMNS, MMA_ROWS, WARP, ceil_div
 from gemmgen.model.table import Table
 from gemmgen.model.workload import arithmetic_of
 from gemmgen.targets import TARGETS
 
 _WIDEST_PROMOTED = 192  # whose short sum and total both fit in registers
+_LEAST_REGISTERS, _BASE_REGISTERS, _PER_SUM, _SHARING_REGISTERS = 80, 64, 1.3, 24
+_SQUEEZE = 0.25  # of a block: launch bounds make ptxas take a little less, if one more then fits
+_STAGING_BYTES = 128  # of the epilogue's buffers, for each thread
 
 
+def _residents(schedule: Schedule, outline: Outline, threads: int, ring_bytes: float) -> int:
+    """Guesses how many blocks an SM holds at once. ptxas takes about so many registers where it is free to."""
+    target, arithmetic = TARGETS[str(schedule.arch)], arithmetic_of(schedule, outline.mma)
+    m, n, depth = outline.tile
+    widths = outline.load_bytes or DEFAULT_LOAD_BYTES
+    is_copied = outline.warp_specialization == "none" and not FAMILIES[outline.mma].is_asynchronous
+    loads = is_copied * depth * arithmetic.size * (m / widths[0] + n / widths[1])
+    registers = _BASE_REGISTERS + (_PER_SUM * m * n * arithmetic.words + loads) / threads
+    registers += _SHARING_REGISTERS * (outline.scheduler == "stream_k")
+    registers = min(THREAD_LIMIT, max(_LEAST_REGISTERS, registers))
+    threads += WARP * (outline.warp_specialization != "none")
+    shared_bytes = ring_bytes + min(m * n * 2, threads * _STAGING_BYTES) + 2 * RESERVED_BYTES
+    by_registers = target.registers / (threads * registers) + _SQUEEZE
+    return max(1, int(min(by_registers, target.sm_shared_bytes / shared_bytes, target.max_threads / threads)))
+
+
+@lru_cache(maxsize=16384)  # regions share most of their outlines
 def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
     """Fields that follow by rule from the outline are guessed, unless they are given.
 
     The stages are an upper bound, as if the ring had all the shared memory. `ranking` replaces them.
     """
-    target, family = TARGETS[str(schedule.arch)], FAMILIES[str(schedule.mma)]
-    arithmetic = arithmetic_of(schedule)
+    target, family = TARGETS[str(schedule.arch)], FAMILIES[outline.mma]
+    arithmetic = arithmetic_of(schedule, outline.mma)
     turn = -1 if outline.swap_ab else 1
     m, n, depth = outline.tile
     rows, columns = (m, n)[::turn]
@@ -34,15 +56,18 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
 
     size, quantization = arithmetic.size * arithmetic.planes, schedule.quantization
     of_b = quantization.weight_format.bits / 8 if quantization else size
-    fitting = int(target.shared_bytes // ((m * size + n * of_b) * depth))
-    stages = schedule.stages or max(1, min(fitting, stage_limit(target, is_copied)))
-    threads = 32 * math.prod(schedule.warps) if schedule.warps else family.usual_threads(m * n)
+    stage_bytes = (m * size + n * of_b) * depth
+    fitting = int(target.shared_bytes // stage_bytes)
+    stages = outline.stages or max(1, min(fitting, stage_limit(target, is_copied)))
+    threads = 32 * math.prod(outline.warps) if outline.warps else family.usual_threads(m * n)
+    if family.uses_tensor_cores and is_copied and not outline.warps:
+        threads = min(threads, WARP * ceil_div(m, FRAGMENT_ROWS) * ceil_div(n, FRAGMENT_ROWS))
     if schedule.thread_tile:
         threads = max(32, m * n // math.prod(schedule.thread_tile))
     side = math.sqrt(m * n * 32 / threads)
     warp_edge = (
-        schedule.warps[0] / m + schedule.warps[1] / n
-        if schedule.warps
+        outline.warps[0] / m + outline.warps[1] / n
+        if outline.warps
         else 1 / min(m, side) + min(m, side) / side**2
     )
     thread_edge = sum(1 / own for own in schedule.thread_tile or [side / math.sqrt(32)] * 2)
@@ -54,10 +79,15 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
         ceil_div(schedule.raster or RASTER, down),
         warp_edge if family.uses_tensor_cores else thread_edge,
         warp_edge * m * n,
-        schedule.warps[::turn][1] if schedule.warps else ceil_div(columns, widest),
+        outline.warps[::turn][1] if outline.warps else ceil_div(columns, widest),
         *(outline.swap_ab, kind == "pingpong", is_copied, scheduler == "balanced", scheduler == "stream_k"),
-        kind == "pingpong" or (math.prod(schedule.warps) == 4 if schedule.warps else rows <= lone_rows),
+        kind == "pingpong" or (math.prod(outline.warps) == 4 if outline.warps else rows <= lone_rows),
         in_cluster and kind != "pingpong" and not is_copied,
+        list(FAMILIES).index(outline.mma),
+        *(outline.load_bytes or DEFAULT_LOAD_BYTES),
+        4 * arithmetic.words * m * n / stage_bytes,
+        threads / WARP,
+        _residents(schedule, outline, threads, stages * stage_bytes) if family.uses_tensor_cores else 1,
     )
 
 

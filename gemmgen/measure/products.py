@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gemmgen.completion.choice import token_axis, with_tokens
+from gemmgen.completion.choice import with_tokens
+from gemmgen.completion.regions import token_axis
 from gemmgen.language.names import MAX_LENGTH, name_from
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import DEFAULT_SHAPE, Schedule, Types

@@ -9,7 +9,8 @@ from gemmgen.dtypes import DTYPES
 from gemmgen.language.tree import ELEMENTS, Apply, Epilogue, Node, Reduce
 from gemmgen.lowering.arithmetic import MMA_BYTES
 from gemmgen.lowering.families import FAMILIES
-from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WIDEST_LINE
+from gemmgen.lowering.memory import NARROWEST_COPY
+from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WARP, WIDEST_LINE
 from gemmgen.lowering.weights import choose_decoder
 from gemmgen.manifest.format import SCALE_BLOCK
 from gemmgen.manifest.signature import schedule_signature
@@ -61,13 +62,19 @@ class Counts(NamedTuple):
     decoding: Numbers  # instructions that each of an SM's schedulers issues for a quantized weight
     decoders: Numbers  # warps that it takes them from
     sharers: Numbers  # blocks on the SM. Waves count them as if they ran in turn
+    residents: Numbers  # the same, where they hide one another's waits between tiles too
     edge: Numbers
     read_lines: Numbers
     short_sums: Numbers
     is_lone: Numbers
     scales: Numbers
     stage_lines: Numbers
-    copied_lines: Numbers
+    copied_lines: Numbers  # by simt's threads
+    copying_warps: Numbers  # of mma_sync, which load for themselves
+    copies: Numbers  # instructions of those warps that start a cp.async
+    held_loads: Numbers  # and that load into registers
+    filled_requests: Numbers  # by those warps, which ask for nothing outside the matrices
+    filled_straddlers: Numbers
     gathered_runs: Numbers
     k_group_requests: Numbers
     overhang_lines: Numbers
@@ -83,14 +90,18 @@ class Counts(NamedTuple):
     copied_results: Numbers
     prompt_results: Numbers
     narrow_subtiles: Numbers
+    lane_stores: Numbers  # instructions of warps that store without TMA
     cluster_sums: Numbers
     workspace_sums: Numbers
+    sums_apart: Numbers
+    apart_results: Numbers  # of all the slices, for each SM
     parts: Numbers
     skewed: Numbers
     # Memory, over the whole launch.
     read: Numbers
     shared_read: Numbers
     read_runs: Numbers  # the time of a byte, for each run
+    hot_reads: Numbers  # requests for the one line of L2 that gets the most
     reload: Numbers
     write: Numbers
     write_runs: Numbers
@@ -147,6 +158,9 @@ class _Stream(NamedTuple):
     requests: Numbers  # for a block's tile
     straddles: Numbers
     repacked_bytes: Numbers  # read and written
+    copies: Numbers  # a warp's instructions that load a tile without TMA
+    is_held: Numbers  # they are too narrow for cp.async
+    line_reads: Numbers  # requests for a cache line, in one pass over the operand
 
 
 def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
@@ -162,8 +176,10 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
     is_regular = oriented(table, (int(cut != "m"), 1))[side] * (1 - side * table.is_balanced)
     size, extent = (grid.columns, table.columns) if side else (grid.rows, table.rows)
     stored = arithmetic.size * arithmetic.planes
+    unit = oriented(table, (table.a_bytes, table.b_bytes))[side]
     stride = np.where(along_k, workload.k, size) * given
-    is_repacked, is_k_major = ~_is_multiple(stride, CHUNK) | is_forced, along_k | is_forced
+    stride = np.where(np.where(along_k, size, workload.k) * grid.batch > 1, stride, LINE)  # of a lone line
+    is_repacked, is_k_major = ~_is_multiple(stride, unit) | is_forced, along_k | is_forced
     run = np.where(is_k_major, table.depth, extent) * stored
     line = np.gcd(run.astype(np.int64), LINE)
     meets_edge = is_regular * (1 - table.is_copied)  # by TMA
@@ -171,14 +187,18 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
     box = np.where(is_k_major, extent, line / stored)
     fetched = np.where(is_clipped, np.minimum(size, extent), extent) * (table.depth * stored)
     elements = size * (workload.depth * grid.batch)
+    straddles = ~(_is_multiple(stride, line) | is_repacked)  # a copy starts on cache lines
     return _Stream(
         bytes=elements * stored,
         lines=fetched / LINE,
         overhang=(ceil_div(size, box) * box - size) * (meets_edge - is_clipped),
         run=run,
         requests=fetched / line,
-        straddles=~(_is_multiple(stride, line) | is_repacked),  # a copy starts on cache lines
+        straddles=straddles,
         repacked_bytes=is_repacked * elements * (given + stored),
+        copies=extent * table.depth * stored / (WARP * unit),
+        is_held=unit < NARROWEST_COPY,
+        line_reads=(1 - table.is_copied) * (1 + straddles) * (LINE / stride) * (stride < LINE),
     )
 
 
@@ -187,7 +207,8 @@ def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quant
     size, none = quantization.bytes_per_weight, np.zeros_like(t.rows)
     lines = t.rows * t.depth * size / LINE
     total = grid.rows * (workload.depth * grid.batch * size)
-    return _Stream(total, lines, none, STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS, none, none)
+    run, requests = STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS
+    return _Stream(total, lines, none, run, requests, none, none, lines * LINE / (WARP * CHUNK), none, none)
 
 
 def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: str) -> Numbers:
@@ -222,7 +243,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
     stage_lines = left.lines + right.lines
-    sharers = _sharers(t, g) if quantization else none + 1
+    residents = np.minimum(t.residents, ceil_div(g.turns, g.room))
+    sharers = _sharers(t, g) if quantization else residents
     left_requests, right_requests = left.requests / t.across, right.requests / t.down  # of one block
     gathers = oriented(t, (schedule.gather == "a", schedule.gather == "b"))
     gathered_runs = gathers[0] * left.lines / left.run + gathers[1] * right.lines / right.run
@@ -237,6 +259,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         if arithmetic.promotion:  # a warpgroup with two fragments hides one wait behind the second
             sums = fragments * t.cuts
             short_sums = sums * ceil_div(t.depth, arithmetic.promotion) - (sums >= 4)
+    is_warp_fed = t.is_copied * family.uses_tensor_cores
     kind = f"{family.name}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
     products = rows * t.depth * len(arithmetic.products)
 
@@ -245,6 +268,9 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     overhang = left.overhang / (np.minimum(panels, g.waves) * t.across)
     overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
     past_k = 1 - workload.depth / (g.k_blocks * t.depth)
+
+    shares = g.rows / (panels * t.rows), g.columns / (across * t.columns)
+    filled = [side.requests * share * (1 - past_k) for side, share in zip((left, right), shares, strict=True)]
 
     # Without a cluster, the two SMs on one port take tiles one above the other, and their requests merge.
     pairs = t.down + (g.cluster == 1) * (panels > 1)
@@ -257,7 +283,10 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         DTYPES[each.dtype].size for each in signature.with_role("output") if not each.is_reduced
     )
     is_transposed = t.is_swapped == (layout.out == "row")
-    in_chunks = (workload.n // halves if layout.out == "row" else m) * out_size % CHUNK == 0
+    out_stride = (workload.n // halves if layout.out == "row" else m) * out_size
+    in_chunks = out_stride % CHUNK == 0
+    store_bytes = np.where(in_chunks, CHUNK, np.where(out_stride % 4 == 0, 4, out_size))
+    stored_rows = g.rows * g.batch / (g.panels * t.down)
     out_line = np.where(is_transposed, min(LINE, FRAGMENT_ROWS * out_size), LINE)
     out_width = g.width / np.where(t.is_swapped, 1, halves)
     operand_sizes = [DTYPES[each.dtype].size for each in signature.with_role("operand") if each.is_matrix]
@@ -275,7 +304,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         mean_blocks=g.tiles * t.down * t.across * g.k_blocks / workload.gpu.sm_count,
         busy=busy,
         occupancy=busy / sms,
-        fill=g.turns * g.cluster / (g.waves * sms),
+        fill=np.minimum(g.turns, g.waves * g.room) * g.cluster / (g.waves * sms),
         last_share=np.maximum(0, 1 - (g.waves - 1) * g.room / g.turns),
         is_clustered=1.0 * (g.cluster > 1),
         is_multicast=1.0 * (t.down * t.across > 1),
@@ -287,13 +316,19 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         decoding=_decoding(t, rows, quantization, schedule.dtype.a) if quantization else none,
         decoders=ceil_div(rows, MMA_ROWS) * sharers,
         sharers=sharers,
+        residents=none + 1 if quantization and family.is_asynchronous else residents,
         edge=t.edge,
         read_lines=read_lines,
         short_sums=short_sums,
         is_lone=t.is_lone * family.is_asynchronous,
         scales=_scales(t) if schedule.scaling else none,
         stage_lines=stage_lines,
-        copied_lines=t.is_copied * stage_lines,
+        copied_lines=(t.is_copied - is_warp_fed) * stage_lines,
+        copying_warps=is_warp_fed * t.warps,
+        copies=is_warp_fed * (left.copies * (1 - left.is_held) + right.copies * (1 - right.is_held)),
+        held_loads=is_warp_fed * (left.copies * left.is_held + right.copies * right.is_held),
+        filled_requests=filled[0] + filled[1],
+        filled_straddlers=filled[0] * left.straddles + filled[1] * right.straddles,
         gathered_runs=(1 - t.is_copied) * gathered_runs * LINE,
         k_group_requests=(left_requests + right_requests) * (schedule.cut == "k"),
         overhang_lines=overhang * lines + past_k * stage_lines,
@@ -309,16 +344,23 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         copied_results=results * np.logical_not(in_chunks),
         prompt_results=results if schedule.backend == "cute" else none,
         narrow_subtiles=t.rows / MMA_ROWS * ~_is_multiple(out_width, LINE / out_size),
+        lane_stores=is_warp_fed * stored_rows * t.columns / halves * result_size / (WARP * store_bytes),
         cluster_sums=t.sums_in_cluster * ceil_div(g.waves, sharers),
-        workspace_sums=np.where(t.slices > 1, g.waves * (1 - t.sums_in_cluster), t.is_streamed),
+        workspace_sums=np.where(
+            t.slices > 1, g.waves * (1 - t.sums_in_cluster), t.is_streamed - g.sums_apart
+        ),
+        sums_apart=1.0 * g.sums_apart,
+        apart_results=g.sums_apart * g.turns * g.cluster * results / sms,
         parts=g.parts,
         skewed=g.skewed,
         read=(left.bytes + right.bytes) * byte,
         shared_read=(left.bytes * (1 - 1 / across) + right.bytes * (1 - 1 / panels)) * byte,
         read_runs=(left.bytes / left.run + right.bytes / right.run) * byte,
+        hot_reads=np.maximum(left.line_reads * across, right.line_reads * panels),
         reload=(left.bytes * (left_loads - 1) + right.bytes * (right_loads - 1)) * byte,
         write=write,
-        write_runs=write / (np.where(is_transposed, t.rows, t.columns) * out_size),
+        write_runs=write
+        / np.where(out_stride < LINE, 2 * LINE, np.where(is_transposed, t.rows, t.columns) * out_size),
         repack=(left.repacked_bytes + right.repacked_bytes) * byte,
         repack_launches=1.0 * (left.repacked_bytes > 0) + (right.repacked_bytes > 0),
     )

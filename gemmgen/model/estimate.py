@@ -19,6 +19,7 @@ _LONE_DECODER = 0.22  # further, as a share, for a warp that has its scheduler t
 _SHOWN_MMAS = 0.31  # the share of the MMAs' time that adds to the decoder's
 _DECODING_BLOCK = 32  # nanoseconds
 _DECODING_ENERGY = 1.0  # of an instruction; set so that large tiles rank as they raced
+_SCHEDULERS = 4  # of an SM, each with a tensor core
 
 
 class Estimate(NamedTuple):
@@ -50,7 +51,8 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
     """Returns the time of one K block's arithmetic."""
     pace = _by_kind(c, *[w.wgmma] * 4, w.mma_sync, w.mma_sync_fp64, w.simt)
     pace = pace + c.edge * _by_kind(c, 0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
-    overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) + w.promotion * c.short_sums
+    overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) * (c.copying_warps == 0)
+    overhead = overhead + w.promotion * c.short_sums
     overhead += w.scale * c.scales + w.promotion_wait * c.is_lone * (c.short_sums > 0)
     time = c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
     if not c.decoding.any():
@@ -87,30 +89,70 @@ def _epilogues(c: Counts, w: Weights, main: Numbers) -> tuple[Numbers, Numbers]:
     shown = busy + w.shown_store * store + w.prompt_store * c.prompt_results
     last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1)
     last += (w.last_result + w.lone_result * c.is_lone * (1 - c.is_pingpong)) * c.results
-    return _slowest(main, hidden) - main + (1 - c.is_pingpong) * shown, last
+    between = _slowest(main, hidden) - main + (1 - c.is_pingpong) * shown
+    return between * (w.shared_tile + (1 - w.shared_tile) / c.residents), last
 
 
 def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
     in_cluster = w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results
     in_workspace = w.workspace_sum + w.workspace_part * c.parts
     in_workspace += w.workspace_sum_result * c.results * (c.parts + 1)
-    return c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
+    apart = c.sums_apart * (w.summing_launch + w.summing_part * c.parts) + w.summing_result * c.apart_results
+    return (
+        apart + c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
+    )
+
+
+def _warp_fed(c: Counts, w: Weights) -> Estimate:
+    """Several blocks of mma_sync that load for themselves share an SM, and each waits while others work."""
+    warps = np.maximum(1, c.copying_warps)
+    arithmetic = c.blocks * _arithmetic(c, w) * np.maximum(1, _SCHEDULERS / (warps * c.residents))
+    copying = c.blocks * (w.warp_block * warps + w.warp_copy * c.copies + w.warp_load * c.held_loads)
+    storing = w.warp_tile * warps + w.warp_result * c.results + w.warp_store * c.lane_stores
+    storing = c.waves * (storing + w.operation * c.operations)
+    # Registers hold one K block, where cp.async keeps the rest of the ring in flight.
+    ahead = np.where(c.held_loads, 1, np.maximum(1, (c.stages - 1) / c.sharers))
+    latency = c.blocks * w.warp_latency / ahead + w.lone_warp * (arithmetic + copying + storing) / warps
+    latency = latency / c.residents
+    loads = c.blocks * (w.warp_request * c.filled_requests + w.warp_straddle * c.filled_straddlers)
+    memory = w.warp_read * c.read + w.warp_write * c.write + c.reload
+    shared_memory = c.blocks * w.mma_read * c.read_lines
+    busy = _slowest(arithmetic, shared_memory) + copying + storing
+    overlapped = sum(time**w.warp_overlap for time in (busy, latency, loads, memory)) ** (1 / w.warp_overlap)
+    launch = w.warp_launch + w.cold_copy * (c.copies + c.held_loads) / warps
+    sums, repacking = _sums(c, w, c.filled_requests), _repacking(c, w)
+    total = repacking + launch + overlapped + sums
+    parts = arithmetic, shared_memory, loads + copying, latency, memory, storing, sums, repacking, launch
+    return Estimate(total, *parts, slowdown=np.ones_like(total))
+
+
+def _repacking(c: Counts, w: Weights) -> Numbers:
+    return w.repack * c.repack + w.repack_launch * c.repack_launches
 
 
 def estimate(c: Counts, w: Weights) -> Estimate:
+    if c.copying_warps.all():
+        return _warp_fed(c, w)
+    usual = _in_waves(c, w)
+    if not c.copying_warps.any():
+        return usual
+    return Estimate(*(np.where(c.copying_warps, *pair) for pair in zip(_warp_fed(c, w), usual, strict=True)))
+
+
+def _in_waves(c: Counts, w: Weights) -> Estimate:
     is_crowded, requests = c.occupancy > 0.5, c.requests + w.straddle * c.straddlers
     arithmetic, shared_memory = _arithmetic(c, w), w.mma_read * c.read_lines
     loads, latency = _loads(c, w, requests, is_crowded)
     block = _slowest(arithmetic, shared_memory, loads, latency) + latency * (c.stages == 1)
     main = c.blocks * block / c.waves
     between, last = _epilogues(c, w, main)
-    sums = _sums(c, w, requests)
+    sums, last = _sums(c, w, requests), last * (1 - c.sums_apart)
 
     memory = w.memory_read * c.read + w.shared_read * c.shared_read + w.read_run * c.read_runs
     memory += w.memory_write * c.write + w.write_run * c.write_runs
     memory *= 1 + w.memory_stream * (1 - c.fill) + w.uneven_stream * is_crowded * (1 / c.occupancy - 1)
-    memory += c.reload + w.shown_blocks * c.blocks * block
-    repacking = w.repack * c.repack + w.repack_launch * c.repack_launches
+    memory += c.reload + w.shown_blocks * c.blocks * block + w.hot_read * c.hot_reads
+    repacking = _repacking(c, w)
     launch = w.launch + w.cluster_launch * c.is_clustered
     launch = launch + w.first_stage * c.stage_lines + w.crowded_launch * is_crowded
 

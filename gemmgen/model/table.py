@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 Numbers = NDArray[Any]
@@ -29,6 +30,13 @@ class Table(NamedTuple):
     is_streamed: Numbers
     is_lone: Numbers  # one warpgroup multiplies
     sums_in_cluster: Numbers
+    family: Numbers  # an index into FAMILIES
+    a_bytes: Numbers  # that are loaded at once, and that A must be aligned to
+    b_bytes: Numbers
+    sum_stages: Numbers  # the bytes of a tile's sums over those of a stage
+    warps: Numbers  # that multiply
+    residents: Numbers  # blocks that an SM holds at once
 
-    def take(self, indices: Sequence[int]) -> "Table":
-        return Table(*(column[list(indices)] for column in self))
+    def take(self, indices: Sequence[int] | Numbers) -> "Table":
+        rows = np.asarray(indices)
+        return Table(*(column[rows] for column in self))

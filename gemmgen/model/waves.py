@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmgen.lowering.grid import STREAM_FEWEST_BLOCKS
-from gemmgen.lowering.summing import STREAM_MOST_PARTS
+from gemmgen.lowering.grid import FEWEST_APART, SLICE_LOADS, STREAM_FEWEST_BLOCKS, STREAM_MOST_PARTS
+from gemmgen.lowering.summing import can_sum_apart
 from gemmgen.lowering.tiling import BALANCED_RANGE, MICROTILE_COLUMNS
 from gemmgen.model.table import Numbers, Table
 from gemmgen.model.workload import Workload
@@ -32,6 +32,7 @@ class Grid(NamedTuple):
     width: Numbers  # of a block's tile, on average
     parts: Numbers  # that a shared tile is summed from
     skewed: Numbers  # K blocks that start elsewhere than at a tile's beginning
+    sums_apart: Numbers  # a kernel of its own adds up the parts
 
 
 def ceil_div(value: Numbers | float, divisor: Numbers | float) -> Numbers:
@@ -95,13 +96,24 @@ def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
         1, np.minimum(room / rest, np.minimum(STREAM_MOST_PARTS, k_blocks / STREAM_FEWEST_BLOCKS))
     )
     skewed = t.is_streamed * k_blocks / parts
+    turns, blocks = turns + t.is_streamed * rest * (parts - 1), blocks + skewed - t.is_streamed * k_blocks
+    parts = np.where(t.is_streamed, parts, t.slices)
+
+    # It cuts a few tiles into equal slices.
+    fewest = np.maximum(2, ceil_div(SLICE_LOADS * t.sum_stages, 1))
+    slices = np.floor(np.minimum(room * t.residents / tiles, k_blocks / fewest))
+    if (sums_apart := t.is_streamed * can_sum_apart(workload.schedule) * slices >= FEWEST_APART).any():
+        turns, parts = np.where(sums_apart, tiles * slices, turns), np.where(sums_apart, slices, parts)
+        blocks = np.where(sums_apart, ceil_div(turns, room) * ceil_div(k_blocks, parts), blocks)
+        skewed = skewed * ~sums_apart
     return Grid(
         *(batch, rows, columns, panels, tiles, room, cluster),
-        turns=turns + t.is_streamed * rest * (parts - 1),
+        turns=turns,
         waves=waves,
         k_blocks=k_blocks,
-        blocks=blocks + skewed - t.is_streamed * k_blocks,
+        blocks=blocks,
         width=np.where(t.is_balanced, width, t.columns),
-        parts=np.where(t.is_streamed, parts, t.slices),
+        parts=parts,
         skewed=skewed,
+        sums_apart=sums_apart,
     )

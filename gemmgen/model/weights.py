@@ -27,7 +27,7 @@ class Weights(NamedTuple):
     promotion: float = 20  # for each short sum
     promotion_wait: float = 60  # for each that a lone warpgroup waits for
     synchronous_block: float = 40  # of mma_sync or simt
-    copied_line: float = 0.6  # for each line that is loaded without TMA
+    copied_line: float = 0.6  # for each line that simt loads without TMA
     intake: float = 1  # for each line that reaches an SM
     multicast_intake: float = 0.1  # further, in a cluster that shares lines
     k_group_request: float = 1.2  # the least for each line that an SM asks for, with groups along K
@@ -44,6 +44,23 @@ class Weights(NamedTuple):
     balanced_miss: float = 0.6  # further, where tiles of unlike widths drift apart
     l2: float = 0.01  # for each that any SM asks for
     straddle: float = 1  # further requests for a line that crosses a cache line
+
+    # Warps of mma_sync that load and store for themselves. The first ones are an SM's times to issue.
+    warp_block: float = 10  # for each warp and K block
+    warp_copy: float = 2  # for each cp.async
+    warp_load: float = 2  # for each load into registers
+    warp_tile: float = 40  # for each warp and tile
+    warp_result: float = 0.03
+    warp_store: float = 1  # for each store
+    warp_request: float = 0.5  # for each line that is asked for
+    warp_straddle: float = 0.5  # further, if it crosses a cache line
+    warp_read: float = 1.05  # a factor on the memory's time at the datasheet rate
+    warp_write: float = 1.1
+    warp_latency: float = 700  # of a K block's loads
+    lone_warp: float = 4  # a factor on the time of a warp's own instructions, if nothing hides their waits
+    warp_overlap: float = 3  # the norm by which the times of issue, latency, L2 and memory combine
+    warp_launch: float = 1800
+    cold_copy: float = 10  # for each load of a warp's first K block
 
     # Energy, as the time in which the power limit supplies it. The first ones are factors, like those above.
     wgmma_energy: float = 1.5
@@ -68,11 +85,13 @@ class Weights(NamedTuple):
     memory_stream: float = 0.15  # further, as fewer of the SMs ask
     uneven_stream: float = 0.2  # further, as fewer of the ports serve two SMs
     shown_blocks: float = 0.25  # the share of the K blocks' time that a stream cannot hide
+    hot_read: float = 6  # in nanoseconds, for each request for a line of L2 that many SMs ask for in pieces
     repack: float = 1.15
     repack_launch: float = 1500
 
     # A tile's epilogue.
     tile: float = 400
+    shared_tile: float = 0.3  # the share of a tile's epilogue that other blocks on the SM do not hide
     result: float = 0.015  # to round and stage one
     operation: float = 0.015  # for each operation on one result
     operand: float = 8  # for each line of per-element operands, beyond those of one 16-bit residual
@@ -93,4 +112,7 @@ class Weights(NamedTuple):
     workspace_sum: float = 1500
     workspace_part: float = 200
     workspace_sum_result: float = 0.06  # for each part
+    summing_launch: float = 2400  # of the kernel that adds up many slices
+    summing_part: float = 3
+    summing_result: float = 0.15  # for each that an SM writes and reads back
     skew: float = 1  # for each line asked for while blocks are at different places along K

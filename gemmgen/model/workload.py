@@ -24,6 +24,6 @@ class Workload:
         return self.k / self.batch if self.schedule.cut == "k" else self.k
 
 
-def arithmetic_of(schedule: Schedule) -> Arithmetic:
-    family = FAMILIES[str(schedule.mma)]
+def arithmetic_of(schedule: Schedule, mma: str | None = None) -> Arithmetic:
+    family = FAMILIES[mma or str(schedule.mma)]
     return choose_arithmetic(family, schedule.dtype, str(schedule.precision), schedule.epilogue, False)

@@ -10,7 +10,7 @@ import gemmgen
 from gemmgen import DeviceArray, UsageError
 from gemmgen.api import functions, selection
 from gemmgen.completion import choice
-from gemmgen.completion.complete import pose, settle
+from gemmgen.completion.complete import pose
 from gemmgen.completion.ranking import contenders, predict
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule, Types
@@ -96,13 +96,13 @@ def test_a_prepared_weight_compiles_nothing_more(built, ahead):
 
 
 def workload_of(n, k, **layout):
-    return pose(settle(read_schedule({"dtype": "bf16", "layout": layout})), (1, n, k, 1), None)
+    return pose(read_schedule({"dtype": "bf16", "layout": layout}), (1, n, k, 1), None)
 
 
 def test_a_pick_is_the_fastest_of_the_menu_for_that_very_m():
     workload = workload_of(4096, 4096, a="row", b="col")
     menu, outlines = choice.menu_for(workload, 1), choice._menu(workload)
-    table = contenders(workload.schedule).table(outlines)
+    table = contenders(workload.schedule, workload.region).table(outlines)
     for m in (1, 250, 251, 1031, 2433, 16385, *COUNTS):
         assert menu.pick(m) == outlines[predict(table, workload, np.array([[float(m)]])).argmin()], m
 
@@ -113,7 +113,7 @@ def test_a_pick_is_the_fastest_of_the_menu_for_that_very_m():
 def test_a_weight_gradient_loses_little_by_its_menu(shape):
     m, n, k = shape
     workload = workload_of(n, k, a="col", b="row")
-    field, pick = contenders(workload.schedule), choice.menu_for(workload, m).pick(k)
+    field, pick = contenders(workload.schedule, workload.region), choice.menu_for(workload, m).pick(k)
     _, best = next(field.in_order(workload, m))
     assert predict(field.table([pick]), workload, np.array([[float(m)]]))[0, 0] <= 1.01 * best
 
