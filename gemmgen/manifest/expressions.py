@@ -4,6 +4,7 @@ Truth is 0 or 1. `if`, `and` and `or` evaluate only the arguments that they need
 no negative number, and `%` meets one only in a test against 0, so C and Python agree.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,6 +30,15 @@ BINARY: dict[str, Callable[[Any, Any], Any]] = {
 }
 DIVISIONS = ("/", "%", "ceil_div")
 ARITY = {**dict.fromkeys(BINARY, 2), "and": 2, "or": 2, "not": 1, "if": 3}
+_PYTHON = {
+    **{name: f"({{}} {name} {{}})" for name in BINARY},
+    **{name: f"{name}({{}}, {{}})" for name in ("min", "max", "ceil_div")},
+    **{name: f"bool({{}} {name} {{}})" for name in ("and", "or")},
+    "/": "({} // {})",
+    "not": "(not {})",
+    "if": "({1} if {0} else {2})",
+}
+_GLOBALS = {"__builtins__": {"bool": bool, **BINARY}}
 _MOST_FUNCTIONS = 16384  # enough for a few hundred kernels
 
 _Function = Callable[[Mapping[str, Any]], Any]
@@ -52,27 +62,23 @@ def evaluate(expr: Expr, variables: Mapping[str, Any]) -> Any:
     return BINARY[str(name)](first, evaluate(expr[2], variables))
 
 
+def _python(expr: Expr) -> str:
+    """Spells an expression in Python. A variable's name is only ever a quoted key of `known`."""
+    if not isinstance(expr, tuple):
+        return f"known[{expr!r}]" if isinstance(expr, str) else f"{expr:d}"
+    return _PYTHON[str(expr[0])].format(*map(_python, expr[1:]))
+
+
+@functools.lru_cache(maxsize=_MOST_FUNCTIONS)
 def _function_of(expr: Expr) -> _Function:
-    """Returns a function of the variables that does what `evaluate` does, in a third of the time."""
-    if isinstance(expr, str):
-        return operator.itemgetter(expr)
-    if isinstance(expr, int):
-        return lambda _: expr
-    name, first, last = str(expr[0]), _function_of(expr[1]), expr[-1]
-    if name == "not":
-        return lambda known: not first(known)
-    second = _function_of(expr[2])
-    if name == "if":
-        third = _function_of(last)
-        return lambda known: second(known) if first(known) else third(known)
-    if name == "and":
-        return lambda known: bool(first(known) and second(known))
-    if name == "or":
-        return lambda known: bool(first(known) or second(known))
-    apply = BINARY[name]
-    if isinstance(last, int):
-        return lambda known: apply(first(known), last)
-    return lambda known: apply(first(known), second(known))
+    """Returns a function of the variables that does what `evaluate` does, in a tenth of the time.
+
+    Kernels have most of their expressions in common, and so share these functions.
+    """
+    try:
+        return eval(f"lambda known: {_python(expr)}", _GLOBALS)  # type: ignore[no-any-return]
+    except (SyntaxError, MemoryError, RecursionError):  # it is nested more deeply than Python allows
+        return functools.partial(evaluate, expr)
 
 
 # By the id of an expression, whose hash would cost more than its value. The entry keeps that id taken.

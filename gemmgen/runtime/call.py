@@ -12,9 +12,9 @@ from gemmgen.manifest.signature import stored_signature
 from gemmgen.runtime import driver
 from gemmgen.runtime.context import Context
 from gemmgen.runtime.libraries import Library
-from gemmgen.runtime.packing import Address, Evaluation, GateAddress, Packed, Patches
+from gemmgen.runtime.packing import Evaluation, GateAddress, Packed, Patches, shared_address
 from gemmgen.runtime.problem import CallProblem
-from gemmgen.runtime.strides import array_strides
+from gemmgen.runtime.strides import signature_strides
 from gemmgen.runtime.views import View, overlap
 from gemmgen.runtime.workspace import Workspace, callers_workspace, check_workspace, own_workspace
 from gemmgen.targets import TARGETS
@@ -57,7 +57,8 @@ class Call:
         self, artifact: Artifact, problem: CallProblem, context: Context, up: View | None = None
     ) -> None:
         check_device(artifact, context.device)
-        strides, signature = array_strides(artifact.manifest, problem), stored_signature(artifact.manifest)
+        signature = stored_signature(artifact.manifest)
+        strides = signature_strides(artifact.manifest.name, signature, problem)
         missing = [spec for spec in signature.with_role("output") if spec.name not in problem.arrays]
         self.new_outputs = {spec.name: problem.dense(spec) for spec in missing}
         self.outputs, self._specs, self._reduces = signature.outputs, signature.arrays, signature.reduces
@@ -65,23 +66,23 @@ class Call:
         self.result_type: Any = _result_type(self.outputs) if self.returns_tuple else None
         apart = {"b": problem.arrays["b"]._replace(shape=up.shape), "up": up} if up else {}
         views = {**problem.arrays, **apart, **self.new_outputs}
-        self.names = list(views)
+        self.names, self._views = tuple(views), tuple(views.values())
         self.context, self.device = context, context.device
         self.allocators: dict[str, Callable[[], Any]]  # for `new_outputs`; the dispatcher sets them
         self.workspace_bytes = self.launch_count = 0
-        self._views = list(views.items())
         self.idle: list[Packed] = []
         self.patches: Patches | None = None  # known after the first launch
         # For each output and other array, the range of its distance from that in which their extents meet.
-        self.neighbours: list[tuple[int, int, int, int]] = []
+        self.neighbours: tuple[tuple[int, int, int, int], ...] = ()
         if problem.empty and not (signature.reduces and problem.batch):
             return
-        for output, (index, (name, view)) in product(self.outputs, enumerate(views.items())):
-            if name != output and name in strides and view.size and views[output].size:
-                (low, high), (first, last) = views[output].extent(), view.extent()
-                self.neighbours.append((self.names.index(output), index, first - high, last - low))
+        extents = {name: view.extent() for name, view in views.items() if view.size}
+        for output, (index, name) in product(self.outputs, enumerate(views)):
+            if name != output and name in strides and name in extents and output in extents:
+                (low, high), (first, last) = extents[output], extents[name]
+                self.neighbours += ((self.names.index(output), index, first - high, last - low),)
         addresses = {
-            name: Address(index, view.address % 16) for index, (name, view) in enumerate(views.items())
+            name: shared_address(index, view.address % 16) for index, (name, view) in enumerate(views.items())
         }
         if up:
             addresses["b"] = GateAddress(**vars(addresses["b"]), up=addresses["up"])
@@ -101,7 +102,8 @@ class Call:
                 self._check_overlap(output, index, distance)
 
     def _check_overlap(self, output: int, index: int, distance: int) -> None:
-        (output_name, out), (name, view) = self._views[output], self._views[index]
+        output_name, name = self.names[output], self.names[index]
+        out, view = self._views[output], self._views[index]
         is_operand = self._specs[name].role == "operand"
         # Finishing kernels run after the product, and may read an operand that it has overwritten.
         may_replace = self._specs[output_name].may_replace(self._specs[name]) if self._reduces else is_operand
@@ -116,7 +118,7 @@ class Call:
             raise UsageError(f"a is on GPU {self.device} but workspace is on GPU {view.device}")
         check_workspace(view, self.workspace_bytes)
         used = View(0, (self.workspace_bytes,), (1,), "int8", 1, self.device)
-        for address, (name, other) in zip(addresses, self._views, strict=False):
+        for address, name, other in zip(addresses, self.names, self._views, strict=False):
             first, last = other.extent()
             distance = view.address - address
             if first - self.workspace_bytes < distance < last and _overlap_at(used, other, distance):

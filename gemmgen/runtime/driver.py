@@ -6,10 +6,10 @@ stream. All but the device queries need a current context: see `context.on_devic
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
@@ -33,8 +33,7 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     grid: tuple[int, ...]  # three counts of blocks
     block: tuple[int, ...]
     cluster: tuple[int, ...] = (1, 1, 1)
@@ -393,10 +392,9 @@ def encode_tensor_map(
     """Write a tensor map at `host_address`. The other arguments are those of `manifest.TensorMap`."""
     kind, modes = _map_modes(dtype, swizzle, l2_promotion)
     rank = len(sizes)
-    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-    arrays = wide(*sizes), wide(*strides), narrow(*box), _UNIT_STEPS
-    status = _direct.encode(host_address, kind, rank, address, *arrays, *modes)
-    if status:
+    wide, narrow = f"{rank}q", f"{rank}i"  # bytes cost a third of what ctypes' arrays do
+    arrays = struct.pack(wide, *sizes), struct.pack(wide, *strides, 0), struct.pack(narrow, *box), _UNIT_STEPS
+    if status := _direct.encode(host_address, kind, rank, address, *arrays, *modes):
         raise _failure("cuTensorMapEncodeTiled", status)
 
 
@@ -411,7 +409,9 @@ def address_replacer() -> Callable[[int, int], int]:
 bad_replacement = functools.partial(_failure, "cuTensorMapReplaceAddress")
 
 
+@functools.lru_cache(maxsize=4096)
 def _config(geometry: Geometry, stream: int) -> Any:
+    """The driver only reads a configuration, so launches share it. Most problems fill the same grid."""
     attributes = []
     if max(geometry.cluster) > 1:
         cluster = cuda.CUlaunchAttribute()
@@ -433,30 +433,35 @@ def _config(geometry: Geometry, stream: int) -> Any:
     return config
 
 
+class _Launcher:
+    """A closure's cells would give Python's collector more objects to count for each problem."""
+
+    def __init__(self, function: int, geometry: Geometry, parameters: int) -> None:
+        self._geometry = geometry
+        # Converted once, which halves the cost of the call.
+        self._function, self._parameters = map(ctypes.c_void_p.from_param, (function, parameters))
+        self._by_stream: dict[int, tuple[Any, Any]] = {}  # a configuration's address, and its owner
+
+    def launch(self, stream: int) -> None:
+        try:
+            address, config = self._by_stream[stream]
+        except KeyError:
+            if len(self._by_stream) >= _REMEMBERED_STREAMS:
+                self._by_stream.clear()
+            config = _config(self._geometry, stream)
+            address = ctypes.c_void_p.from_param(config.getPtr())
+            self._by_stream[stream] = address, config
+        if status := _direct.launch(address, self._function, self._parameters, None):
+            raise _failure("cuLaunchKernelEx", status)
+
+
 def launcher(function: int, geometry: Geometry, parameters: int) -> Callable[[int], None]:
     """Return a callable that launches on the stream it is given. Every launch goes through one.
 
     `parameters` is the host address of an array of pointers, one to each parameter. Each launch copies
     their values at that time.
     """
-    launch_kernel = _direct.launch
-    # Converted once, which halves the cost of the call.
-    handle, values = ctypes.c_void_p.from_param(function), ctypes.c_void_p.from_param(parameters)
-    by_stream: dict[int, tuple[tuple[Any, ...], Any]] = {}  # the arguments, and the owner of the first
-
-    def launch_on(stream: int) -> None:
-        try:
-            arguments, config = by_stream[stream]
-        except KeyError:
-            if len(by_stream) >= _REMEMBERED_STREAMS:
-                by_stream.clear()
-            config = _config(geometry, stream)
-            arguments = ctypes.c_void_p.from_param(config.getPtr()), handle, values, None
-            by_stream[stream] = arguments, config
-        if status := launch_kernel(*arguments):
-            raise _failure("cuLaunchKernelEx", status)
-
-    return launch_on
+    return _Launcher(function, geometry, parameters).launch
 
 
 def launch(function: int, geometry: Geometry, arguments: Sequence[Any], stream: int = 0) -> None:

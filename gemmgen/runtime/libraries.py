@@ -95,6 +95,21 @@ def torch_dtype_name(dtype: object) -> str:
     return dtype_name(str(dtype).removeprefix("torch."))
 
 
+class _TorchAllocator:
+    """A closure's cells would give Python's collector more objects to count for each problem."""
+
+    def __init__(self, torch: Any, bare_empty: Any, like: View, dtype: object) -> None:
+        self._torch, self._bare_empty = torch, bare_empty
+        self._current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+        self._shape, self._strides, self._dtype, self._device = like.shape, like.strides, dtype, like.device
+
+    def allocate(self) -> Any:
+        if self._bare_empty and self._current_device() == self._device:  # it knows only the current device
+            return self._bare_empty(self._shape, self._strides, self._dtype)
+        device = self._torch.device("cuda", self._device)
+        return self._torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
+
+
 class _Torch(Library):
     grad_enabled: Callable[[], bool]
 
@@ -183,19 +198,9 @@ class _Torch(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def allocator(self, like: View) -> Callable[[], Any]:
-        torch = self._torch
-        dtype, device = getattr(torch, DTYPES[like.dtype].array_name, None), torch.device("cuda", like.device)
-        if dtype is None:
+        if (dtype := getattr(self._torch, DTYPES[like.dtype].array_name, None)) is None:
             raise lacks_type("this PyTorch", like.dtype)
-        shape, strides, index, bare_empty = like.shape, like.strides, like.device, self._bare_empty
-        current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-
-        def allocate() -> Any:
-            if bare_empty and current_device() == index:  # it knows only the current device
-                return bare_empty(shape, strides, dtype)
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-        return allocate
+        return _TorchAllocator(self._torch, self._bare_empty, like, dtype).allocate
 
     def current_stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)

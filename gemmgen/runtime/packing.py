@@ -1,11 +1,13 @@
 """A manifest is evaluated for one problem, and its launches are packed so that calls only patch them."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gemmgen.errors import UsageError
+from gemmgen.language.schedule import Expr
 from gemmgen.manifest.expressions import evaluate_stored
 from gemmgen.manifest.format import MAX_GRID, MAX_SIZE, Launch, Parameter, TensorMap
 from gemmgen.manifest.signature import stored_signature
@@ -16,6 +18,10 @@ from gemmgen.runtime.strides import Strides
 from gemmgen.toolchain.artifact import Artifact
 
 WORKSPACE = -1  # the last of a call's addresses
+_MAP_WORDS = driver.TENSOR_MAP_BYTES // 8
+_ADDRESS_BITS = (1 << 47) - 16  # those in which two aligned addresses can differ
+_UNREAD = Strides()
+_REALS: dict[str, Any] = {"f32": "f", "f64": "d"}  # as `memoryview.cast` names them
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +53,18 @@ class GateAddress(Address):
         return self.up
 
 
+shared_address = functools.cache(Address)  # the same few serve every problem
+
+
+@functools.lru_cache(maxsize=1024)
+def _stride_variables(array: str) -> tuple[str, ...]:
+    return tuple(f"{array}.{field}" for field in Strides._fields)
+
+
 class Evaluation(dict[str, Any]):
     """This holds the variables of the variant that a problem takes, and the launches that it makes."""
+
+    __slots__ = "_context", "_cubins", "_variant", "launches", "scalars", "workspace_bytes"
 
     def __init__(
         self,
@@ -60,13 +76,12 @@ class Evaluation(dict[str, Any]):
     ) -> None:
         manifest = artifact.manifest
         self._cubins, self._context = artifact.cubins, context
-        self.scalars = [f"operands.{name}" for name in problem.scalars]
+        self.scalars = tuple(f"operands.{name}" for name in problem.scalars)
         self.update(problem.sizes)
-        self.update(sm_count=driver.device_info(context.device).sm_count, workspace=Address(WORKSPACE))
+        self.update(sm_count=driver.device_info(context.device).sm_count, workspace=shared_address(WORKSPACE))
         for name, spec in stored_signature(manifest).arrays.items():
             self[spec.variable] = addresses[name] if name in strides else 0
-            for field, value in zip(Strides._fields, strides.get(name, Strides()), strict=True):
-                self[f"{spec.variable}.{field}"] = value
+            self.update(zip(_stride_variables(spec.variable), strides.get(name, _UNREAD), strict=True))
         self._variant = next(variant for variant in manifest.variants if evaluate_stored(variant.when, self))
         for entry in self._variant.values:
             self[entry.name] = evaluate_stored(entry.value, self)
@@ -85,12 +100,18 @@ class Evaluation(dict[str, Any]):
         return self._context.function(self._cubins[launch.module], launch.symbol, launch.shared_bytes)
 
 
+Places = tuple[tuple[int, int, int], ...]  # each is a word, the index of an address, and an offset
+
+
 class Patches(NamedTuple):
     """These are the places in packed parameters that change from call to call."""
 
-    maps: tuple[tuple[int, int, int], ...]  # byte, address index, offset
-    pointers: tuple[tuple[int, int, int], ...]  # word, address index, offset
+    pointers: Places  # those in tensor maps too
     scalars: bool
+
+
+def _numbers(expressions: Sequence[Expr], evaluation: Evaluation) -> list[int]:
+    return [each if type(each) is int else int(evaluate_stored(each, evaluation)) for each in expressions]
 
 
 class Packed:
@@ -104,19 +125,17 @@ class Packed:
         self._buffer = ctypes.create_string_buffer(size + driver.TENSOR_MAP_ALIGNMENT)
         padding = -ctypes.addressof(self._buffer) % driver.TENSOR_MAP_ALIGNMENT
         self.base = ctypes.addressof(self._buffer) + padding
-        memory = memoryview(self._buffer).cast("B")[padding : padding + size]
-        self.words = memory.cast("q")
-        self._reals: dict[str, Any] = {"f32": memory.cast("f"), "f64": memory.cast("d")}
-        self._maps: list[tuple[int, int, int]] = []
-        self._pointers: list[tuple[int, int, int]] = []
-        self._scalars: list[tuple[Any, int, int]] = []  # one of `_reals`, a place in it, scalar index
+        self.words = memoryview(self._buffer).cast("B")[padding : padding + size].cast("q")
+        self._maps: Places = ()
+        self._pointers: Places = ()
+        self._scalars: tuple[tuple[Any, int], ...] = ()  # a view of one real number, and its scalar's index
         self._replace = driver.address_replacer()
         self.addresses = addresses
         self.launchers: list[Callable[[int], None]] = []
 
         next_map, next_word, next_pointer = 0, maps * driver.TENSOR_MAP_BYTES, size - len(parameters) * 8
         for launch in evaluation.launches:
-            grid = tuple(int(evaluate_stored(blocks, evaluation)) for blocks in launch.grid)
+            grid = tuple(_numbers(launch.grid, evaluation))
             if any(blocks > most for blocks, most in zip(grid, MAX_GRID, strict=True)):
                 raise UsageError(f"the problem is too large: a grid of {grid} blocks exceeds {MAX_GRID}")
             geometry = driver.Geometry(
@@ -133,38 +152,55 @@ class Packed:
                     self._store(place // 8, parameter, evaluation)
                 self.words[next_pointer // 8] = self.base + place
                 next_pointer += 8
-        self.patches = Patches(tuple(self._maps), tuple(self._pointers), bool(self._scalars))
+        self._has_plain_maps = all(self._starts_with_address(word) for word, _, _ in self._maps)
+
+    @property
+    def patches(self) -> Patches | None:
+        """This is None if only the driver can give the tensor maps new addresses."""
+        return Patches(self._maps + self._pointers, bool(self._scalars)) if self._has_plain_maps else None
+
+    def _starts_with_address(self, word: int) -> bool:
+        """Say whether the driver, to replace this tensor map's address, just stores it in the first word.
+
+        That store costs a twentieth of the call. A map's layout is not documented, so each map is tried.
+        """
+        words = self.words[word : word + _MAP_WORDS]
+        address, *others = words.tolist()
+        encoded, other = words.tobytes(), address ^ _ADDRESS_BITS
+        is_plain = not self._replace(self.base + 8 * word, other) and words.tolist() == [other, *others]
+        words.cast("B")[:] = encoded
+        return is_plain
 
     def _encode(self, place: int, recipe: TensorMap, evaluation: Evaluation) -> None:
         if not evaluate_stored(recipe.when, evaluation):
             return
-        sizes = [int(evaluate_stored(size, evaluation)) for size in recipe.sizes]
+        sizes = _numbers(recipe.sizes, evaluation)
         if sizes[0] > MAX_SIZE:  # older manifests of precision: split do not refuse this themselves
             raise UsageError(f"the problem is too large: a length of {sizes[0]:,} exceeds {MAX_SIZE:,}")
         address = evaluate_stored(recipe.address, evaluation)
         if isinstance(address, Address):
-            self._maps.append((place, address.index, address.offset))
+            self._maps += ((place // 8, address.index, address.offset),)
             address = self.addresses[address.index] + address.offset
         driver.encode_tensor_map(
             self.base + place,
             recipe.dtype,
             address,
             sizes,
-            [int(evaluate_stored(stride, evaluation)) for stride in recipe.strides],
-            [int(evaluate_stored(size, evaluation)) for size in recipe.box],
+            _numbers(recipe.strides, evaluation),
+            _numbers(recipe.box, evaluation),
             recipe.swizzle,
             recipe.l2_promotion,
         )
 
     def _store(self, word: int, parameter: Parameter, evaluation: Evaluation) -> None:
         assert not isinstance(parameter.value, TensorMap)
-        if (reals := self._reals.get(parameter.type)) is not None:
-            index = evaluation.scalars.index(str(parameter.value))
-            self._scalars.append((reals, 8 * word // reals.itemsize, index))
+        if parameter.type in _REALS:
+            real = self.words[word : word + 1].cast("B").cast(_REALS[parameter.type])
+            self._scalars += ((real, evaluation.scalars.index(str(parameter.value))),)
             return
         value = evaluate_stored(parameter.value, evaluation)
         if isinstance(value, Address):
-            self._pointers.append((word, value.index, value.offset))
+            self._pointers += ((word, value.index, value.offset),)
             value = self.addresses[value.index] + value.offset
         bits = 32 if parameter.type == "i32" else 64
         if not -(1 << bits - 1) <= value < 1 << bits - 1:
@@ -172,15 +208,17 @@ class Packed:
         self.words[word] = value  # little-endian, so an i32 is the word's first half
 
     def move(self, addresses: Sequence[int]) -> None:
-        previous, replace = self.addresses, self._replace
-        for place, index, offset in self._maps:
-            address = addresses[index]
-            if address != previous[index] and (status := replace(self.base + place, address + offset)):
+        words = self.words
+        for word, index, offset in self._maps:
+            address = addresses[index] + offset
+            if self._has_plain_maps and address and not address & 15:
+                words[word] = address
+            elif status := self._replace(self.base + 8 * word, address):
                 raise driver.bad_replacement(status)
         for word, index, offset in self._pointers:
-            self.words[word] = addresses[index] + offset
+            words[word] = addresses[index] + offset
         self.addresses = addresses
 
     def set_scalars(self, scalars: Sequence[float]) -> None:
-        for reals, place, index in self._scalars:
-            reals[place] = scalars[index]
+        for real, index in self._scalars:
+            real[0] = scalars[index]

@@ -75,12 +75,7 @@ def _launch(form: _Form) -> Iterator[str]:
     yield "except IndexError: packed = None"
     yield f"if packed is None: {general}"
     yield "else:"
-    yield f"    {_names('q', places)}, _ = packed.addresses"
-    yield "    base = packed.base" if patches.maps else ""
-    yield "    words = packed.words" if patches.pointers else ""
-    for start, place, offset in patches.maps:
-        replace = f"replace(base + {start:d}, p{place:d} + {offset:d})".replace(" + 0", "")
-        yield f"    if p{place} != q{place} and (status := {replace}): raise bad_replacement(status)"
+    yield "    words = packed.words"
     for word, place, offset in patches.pointers:
         yield f"    words[{word:d}] = p{place:d} + {offset:d}".replace(" + 0", "")
     yield f"    packed.addresses = [{_names('p', places)}, 0]"
@@ -127,7 +122,6 @@ def unroll(
         },
         **{"mark_written": library.mark_written, "memory_error": library.memory_error},
         **{"run": call.run, "idle": call.idle, "result_type": call.result_type},
-        **{"replace": driver.address_replacer(), "bad_replacement": driver.bad_replacement},
     }
     for place, (name, like) in enumerate(new_outputs.items(), given):
         constants[f"allocate{place}"] = library.allocator(like)
