@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gemmgen.runtime.taken import take
     from gemmgen.runtime.weights import PackedWeight, pack, quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArtifactError",
