@@ -135,6 +135,18 @@ def test_reductions_become_epilogues(device, launches):
     assert len(launches) == 2 and not any(name == "out" for form in launches for name, _ in form.outputs)
 
 
+def test_a_layer_norms_statistics_become_an_epilogue(device, launches):
+    def function(x, w, bias):
+        y = torch.addmm(bias, x, w)
+        _, mean, rstd = torch.native_layer_norm(y, y.shape[1:], None, None, 1e-5)
+        return mean, rstd, y.var(0)
+
+    x, w, bias = randoms(device, (4096, K), (K, 4096), (4096,))
+    check(function, [x, w, bias + 30], roundings=2)
+    (epilogue,) = launches.epilogues
+    assert "[m]: rsqrt(" in epilogue and "[n]: max(" in epilogue and "out:" not in epilogue
+
+
 def test_a_bias_gradient_and_an_activations_derivative_join_the_product(device, launches):
     def function(gradient, w, pre):
         result = torch.ops.aten.gelu_backward(gradient @ w, pre, approximate="tanh")

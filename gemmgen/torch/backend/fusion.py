@@ -9,7 +9,7 @@ from torch.fx import Node
 from gemmgen.runtime.libraries import torch_dtype_name
 from gemmgen.runtime.views import dense_strides
 from gemmgen.torch.backend.axes import Shape
-from gemmgen.torch.backend.graphs import is_needed_in_memory, readers_among, unshaped
+from gemmgen.torch.backend.graphs import is_needed_in_memory, readers_among, results_of, unshaped
 from gemmgen.torch.backend.growth import Growth, Input
 from gemmgen.torch.backend.inductor import likely, value_of
 from gemmgen.torch.backend.operations import CAST, REALS, RESHAPES
@@ -39,6 +39,9 @@ class GraphFusion:
     def nodes(self) -> dict[Node, None]:
         return dict.fromkeys(list(self.growth.members)[: self.length])
 
+    def _holds(self, node: Node) -> bool:
+        return all(result in self.nodes for result in results_of(node))
+
     def _source(self, node: Node) -> Node:
         """Return the member to store for a value. Its readers can reshape or widen it at no cost."""
         while node not in self.growth.seeds and (
@@ -52,7 +55,7 @@ class GraphFusion:
         """For each member that must be stored, these are the nodes outside the kernel that read it."""
         found: dict[Node, list[Node]] = {}
         for node in self.nodes:
-            if outside := [user for user in node.users if user not in self.nodes]:
+            if outside := [user for user in node.users if not self._holds(user)]:
                 found.setdefault(self._source(node), []).extend(readers_among(outside))
         return found
 
@@ -95,7 +98,7 @@ class GraphFusion:
 
     def computes(self, node: Node) -> bool:
         """Return whether the epilogue computes the node, as a member or on the way to an operand."""
-        return node in self.nodes or self.growth.computed.get(node) in self.terms
+        return self._holds(node) or self.growth.computed.get(node) in self.terms
 
     @property
     def fused(self) -> list[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from torch.fx import Node
 
 from gemmgen.torch.backend.inductor import is_generated, is_mutation, is_view, value_of
-from gemmgen.torch.backend.operations import POINTWISE, RESHAPES, aten
+from gemmgen.torch.backend.operations import POINTWISE, RESHAPES, VAR_MEAN, aten
 
 _MOST_MOVED = 16  # nodes that are moved up for one operand
 
@@ -16,6 +16,11 @@ def unshaped(node: Node) -> Node:
     while node.target in RESHAPES:
         node = node.args[0]
     return node
+
+
+def results_of(node: Node) -> list[Node]:
+    """Return the nodes of an op's results. If it has two, each is a `getitem`."""
+    return list(node.users) if node.target is VAR_MEAN else [node]
 
 
 def _is_alias(node: Node) -> bool:

@@ -14,9 +14,18 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from gemmgen.torch.backend.axes import Axes, Index
-from gemmgen.torch.backend.graphs import Mutations, is_in_memory, is_pointwise, moves_before
+from gemmgen.torch.backend.graphs import Mutations, is_in_memory, is_pointwise, moves_before, results_of
 from gemmgen.torch.backend.inductor import is_dense, is_same, keeps_roundings, share_context, value_of
-from gemmgen.torch.backend.operations import CAST, COPIES, POINTWISE, REALS, REDUCTIONS, RESHAPES, aten
+from gemmgen.torch.backend.operations import (
+    CAST,
+    COPIES,
+    POINTWISE,
+    REALS,
+    REDUCTIONS,
+    RESHAPES,
+    VARIANCES,
+    aten,
+)
 from gemmgen.torch.backend.products import ProductNode, Unsupported
 from gemmgen.torch.backend.terms import OPERAND, FusedTerm, apply, as_term, leaf, parts
 
@@ -75,28 +84,29 @@ class Growth:
             if (node := heapq.heappop(waiting)) in self.members or node in self.obstacles:
                 continue
             try:
-                self.members[node] = self._join(node)
+                joined = {result: self._join(node, result) for result in results_of(node)}
             except Unsupported as reason:
                 self.obstacles[node] = str(reason)
                 continue
-            for user in node.users:
+            self.members |= joined
+            for user in (user for result in joined for user in result.users):
                 heapq.heappush(waiting, user)
 
-    def _join(self, node: Node) -> Member:
+    def _join(self, node: Node, result: Node) -> Member:
         if not (node.target in RESHAPES or node.target in REDUCTIONS or is_pointwise(node)):
             raise Unsupported("the epilogue has no such operation")
         if self._mutations.lie_between(self.place, node) or not share_context(self.place, node):
             raise Unsupported("it cannot be moved up to the product")
-        if not is_dense(value_of(node)):
+        if not is_dense(value_of(result)):
             raise Unsupported("its result is not contiguous")
         source = next(each for each in node.all_input_nodes if each in self.members)
-        first, shape = self.members[source], value_of(node).shape
+        first, shape = self.members[source], value_of(result).shape
         if node.target in RESHAPES:
             return first
         if node.target is CAST and value_of(source).dtype is torch.int32 and value_of(node).dtype in REALS:
             return Member(apply("/", first.term, 1), first.index)  # A quotient is real, and cannot wrap.
         if node.target in REDUCTIONS:
-            return self._reduce(node, source)
+            return self._reduce(node, result, source)
 
         def term_of(argument: Node) -> FusedTerm:
             if (member := self.members.get(argument)) is None:
@@ -108,7 +118,7 @@ class Growth:
 
         return Member(_translate(node, term_of), first.index, first.kept)
 
-    def _reduce(self, node: Node, source: Node) -> Member:
+    def _reduce(self, node: Node, result: Node, source: Node) -> Member:
         shape, member = value_of(source).shape, self.members[source]
         dimensions = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
         dimensions = [dimensions] if isinstance(dimensions, int) else dimensions or range(len(shape))
@@ -117,13 +127,15 @@ class Growth:
         if index is None or not reduced or "batch" in reduced:
             raise Unsupported("it reduces neither the product's rows nor its columns")
         is_position = node.target in (aten.argmax.default, aten.argmin.default)
-        is_real = value_of(source).dtype in REALS and value_of(node).dtype in REALS
+        is_real = value_of(source).dtype in REALS and value_of(result).dtype in REALS
         if not (is_real or (is_position and len(reduced) == 1 and value_of(source).dtype in REALS)):
             raise Unsupported("the epilogue has no such reduction")
+        if node.target in VARIANCES and not _is_narrow(source):
+            raise Unsupported("a variance in one pass is accurate enough only for 16-bit values")
         count = math.prod(self.axes.sizes[axis] for axis in reduced)
-        term = REDUCTIONS[node.target](member.term, count if isinstance(count, int) else None)
-        if term is None:
-            raise Unsupported("it divides by a size that varies")
+        row = REDUCTIONS[node.target][0 if result is node else result.args[1]]
+        if (term := row(member.term, count if isinstance(count, int) else None, **node.kwargs)) is None:
+            raise Unsupported("it divides by a size that varies, or by 0")
         return Member(term, index, _KEPT.get(reduced, "0"))
 
     def _argument(self, node: Node, shape: Sequence[int], index: Index, depth: int) -> FusedTerm:
@@ -175,6 +187,17 @@ class Growth:
 
     def bytes_of(self, node: Node, index: Index) -> int:
         return self.axes.likely_count(index) * int(value_of(node).element_size())
+
+
+def _is_narrow(node: Node) -> bool:
+    """Return whether the values have 16 bits, or were only widened from that.
+
+    If a row's mean is r times its deviation, one pass in fp32 loses about r * r / 2**24 of its variance. Such
+    values have already lost r / 2**11 of the deviation, or more.
+    """
+    while value_of(node).element_size() > 2 and (node.target is CAST or node.target in RESHAPES):
+        node = node.args[0]
+    return value_of(node).dtype in (torch.bfloat16, torch.float16)
 
 
 def _check_type(node: Node) -> None:

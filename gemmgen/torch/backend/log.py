@@ -1,6 +1,7 @@
 """The logger `gemmgen` says at INFO what each product fused, and why any product was left to PyTorch."""
 
 import logging
+import operator
 
 from torch.fx import Node
 
@@ -16,6 +17,7 @@ def is_read() -> bool:
 
 
 def _op(node: Node) -> str:
+    node = node.args[0] if node.target is operator.getitem else node
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 

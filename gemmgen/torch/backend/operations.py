@@ -124,12 +124,35 @@ POINTWISE: dict[torch.dtype, dict[Any, Row]] = {  # by the type of the result
     torch.bool: _LOGIC | _CHOICES,
 }
 
-# A row takes the term and the number of elements that are reduced, or None if that varies.
-REDUCTIONS: dict[Any, Callable[[FusedTerm, int | None], FusedTerm | None]] = {
-    **_each(aten.sum, lambda x, count: apply("sum", x), "default", "dim_IntList"),
-    **_each(aten.mean, lambda x, count: apply("sum", x) / count if count else None, "default", "dim"),
-    **dict.fromkeys((aten.amax.default, aten.max.default), lambda x, count: apply("max", x)),
-    **dict.fromkeys((aten.amin.default, aten.min.default), lambda x, count: apply("min", x)),
-    aten.argmax.default: lambda x, count: apply("argmax", x),
-    aten.argmin.default: lambda x, count: apply("argmin", x),
+
+def _mean(x: FusedTerm, count: int | None, **options: Any) -> FusedTerm | None:
+    return apply("sum", x) / count if count else None
+
+
+def _variance(x: FusedTerm, count: int | None, correction: Any = None, **options: Any) -> FusedTerm | None:
+    """An epilogue passes over a row once, so it subtracts the square of the mean afterwards."""
+    correction = 1 if correction is None else correction
+    if not (count and isinstance(correction, int | float) and count > correction):
+        return None
+    total = apply("sum", x)
+    return apply("max", apply("sum", x * x) - total * total / count, 0) / (count - correction)
+
+
+def _plain(name: str) -> Row:
+    return lambda x, count, **options: apply(name, x)
+
+
+VAR_MEAN = aten.var_mean.correction  # which a LayerNorm has become
+VARIANCES = (aten.var.correction, VAR_MEAN)
+# An op has a row for each of its results. A row takes the term, the number of elements that are reduced or
+# None if that varies, and the op's keywords.
+REDUCTIONS: dict[Any, tuple[Row, ...]] = {
+    **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), (_plain("sum"),)),
+    **dict.fromkeys((aten.mean.default, aten.mean.dim), (_mean,)),
+    **dict.fromkeys((aten.amax.default, aten.max.default), (_plain("max"),)),
+    **dict.fromkeys((aten.amin.default, aten.min.default), (_plain("min"),)),
+    aten.argmax.default: (_plain("argmax"),),
+    aten.argmin.default: (_plain("argmin"),),
+    aten.var.correction: (_variance,),
+    VAR_MEAN: (_variance, _mean),
 }
