@@ -11,13 +11,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 from tests.pytorch import sites
+from tests.pytorch.architectures import ARCHITECTURES, check_architecture
 from tests.pytorch.checking import assert_close, run
 from tests.pytorch.test_backend import *  # noqa: F403
 from tests.pytorch.test_backend import block, check, compiled, exactly, randoms
 from tests.pytorch.test_examples import run_example
-
-# Each compiles a dozen kernels. `python -m tests.pytorch.architectures` runs the others too.
-SAMPLE = ("gpt2", "llama", "vit")
 
 
 @pytest.fixture
@@ -31,11 +29,8 @@ def kernel_launches(launches):
     return launches
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture(device, launches, name):
-    pytest.importorskip("transformers")
-    from tests.pytorch.architectures import check_architecture
-
     check_architecture(name, device, launches)
 
 

@@ -1,7 +1,7 @@
 """Check the backend on small models of transformers and timm, in training and in inference.
 
 `python -m tests.pytorch.architectures [NAME ...]` runs them on a GPU, or on the emulator where PyTorch has
-none. That takes too long for every commit, so tests/gpu/test_backend.py runs only a sample.
+none. The emulator takes too long for every commit, so among the tests only those in tests/gpu run them.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 from tests.pytorch import sites
 from tests.pytorch.emulated import emulate_torch
@@ -23,6 +22,7 @@ _DECODER = {**_SIZES, **_TOKENS, "num_key_value_heads": 1}
 
 def _text(name, kind="AutoModelForCausalLM", attention="sdpa", **settings):
     def build():
+        transformers = pytest.importorskip("transformers")
         config = transformers.AutoConfig.for_model(name, **settings)
         config.use_cache = False
         model = getattr(transformers, kind).from_config(config, attn_implementation=attention)
