@@ -40,6 +40,12 @@ DTYPES = {
         DType("int32", 4, "int32", None, 2147483647, ("i32", "s32")),
     )
 }
+_BY_ARRAY_NAME = {dtype.array_name: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(array_name: str) -> str:
+    """Returns gemmgen's name for an array library's type, or the library's own if gemmgen has none."""
+    return _BY_ARRAY_NAME.get(array_name, array_name)
 
 
 def size_of(dtype: str) -> int:

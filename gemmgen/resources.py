@@ -4,9 +4,11 @@ And where the files are that gemmgen keeps for the user.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
@@ -82,6 +84,18 @@ def publish(path: Path, content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+@contextlib.contextmanager
+def holding_lock(descriptor: int) -> Iterator[None]:
+    """Waits for other processes that hold the lock of this open file or folder."""
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # closing is not enough if a fork has copied the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def read_entry(path: Path) -> bytes | None:

@@ -15,7 +15,7 @@ from gemmgen.api.selection import Selector, complete_for, prepare_kernels
 from gemmgen.api.tracing import dynamo_is_tracing, has_jax_tracer, trace_in_jax, trace_in_torch
 from gemmgen.completion.complete import complete
 from gemmgen.errors import UsageError
-from gemmgen.language.reader import read_schedule
+from gemmgen.language.reader import ScheduleSource, read_schedule
 from gemmgen.language.schedule import Schedule
 from gemmgen.language.values import parse_dtype
 from gemmgen.runtime import dispatch
@@ -26,7 +26,6 @@ from gemmgen.toolchain.artifact import read_artifact
 from gemmgen.toolchain.build import build
 from gemmgen.toolchain.library import is_library
 
-ScheduleSource = str | os.PathLike[str] | Mapping[str, Any] | Schedule
 EpilogueSource = str | Mapping[str, str]
 
 

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from gemmgen.completion.contract import LIMITING_FIELDS, contract_of
-from gemmgen.completion.tunings import TUNED_FIELDS
+from gemmgen.completion.contract import LIMITING_FIELDS, TUNED_FIELDS, contract_of
 from gemmgen.errors import UnavailableError, UsageError
 from gemmgen.language.messages import listed
 from gemmgen.language.reader import read_schedule

@@ -44,7 +44,8 @@ def _everywhere(schedule: Schedule, **changes: Any) -> Schedule:
     return replace(schedule, variants=variants, **changes)
 
 
-def _with_arch(schedule: Schedule, gpu: Gpu) -> Schedule:
+def with_arch(schedule: Schedule, gpu: Gpu) -> Schedule:
+    """Gives the GPU's arch to a schedule that names no chip."""
     return _everywhere(schedule, arch=gpu.require_arch()) if schedule.arch in (None, "native") else schedule
 
 
@@ -55,7 +56,7 @@ def complete_for(schedule: Schedule, *, batch: int = 1, device: int = 0) -> Sche
 
 def complete_on(gpu: Gpu, schedule: Schedule, batch: int) -> Schedule:
     """Does the same for a GPU that need not be present."""
-    return complete(with_saved_tuning(_with_arch(schedule, gpu), batch, gpu), batch=batch, gpu=gpu)
+    return complete(with_saved_tuning(with_arch(schedule, gpu), batch, gpu), batch=batch, gpu=gpu)
 
 
 def _key(schedule: Schedule, batch: int, gpu: Gpu) -> Schedule:
@@ -128,7 +129,7 @@ class WeightKernels:
     def __init__(self, schedule: Schedule, shape: Shape, batch: int, gpu: Gpu) -> None:
         self._schedule, self._shape, self._batch, self._gpu = schedule, shape, batch, gpu
         self._axis = token_axis(schedule) or 0
-        self._menu = menu_for(pose(settle(_with_arch(schedule, gpu)), (*shape, batch), gpu), shape[0])
+        self._menu = menu_for(pose(settle(with_arch(schedule, gpu)), (*shape, batch), gpu), shape[0])
         self._keys: dict[int, Schedule] = {}  # by the menu's pick
         self._first_tokens = 0
         self._has_varied = False

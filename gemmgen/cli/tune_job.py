@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from gemmgen.api.selection import with_arch
 from gemmgen.cli import tune_steps as steps
 from gemmgen.cli.outputs import OutputFile, check_outputs, saved_files
 from gemmgen.cli.problems import Request
@@ -26,7 +27,7 @@ def run(request: Request, output: Path, seconds: float, save: bool, ray: str | N
 
     outcomes: list[Outcome] = []
     with steps.open_rig(request, ray) as rig:
-        searches = [Search(rig, steps.with_arch(each, rig.machine.gpu), batch) for each in schedules]
+        searches = [Search(rig, with_arch(each, rig.machine.gpu), batch) for each in schedules]
         if timed := sum(search.timed for search in searches):
             click.echo(f"Resuming after {timed} timed kernels")
         for number, search in enumerate(searches, 1):

@@ -14,7 +14,6 @@ from gemmgen.cli.problems import Request
 from gemmgen.completion.complete import complete
 from gemmgen.completion.tunings import Tuning, save_tunings
 from gemmgen.errors import ScheduleError, UsageError
-from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule
 from gemmgen.language.writer import to_mapping
 from gemmgen.measure import cublas
@@ -39,10 +38,6 @@ def check_rules(given: Schedule) -> None:
         except ScheduleError as error:
             errors.append(error)
     raise errors[0]
-
-
-def with_arch(given: Schedule, gpu: Gpu) -> Schedule:
-    return read_schedule(given, {"arch": gpu.require_arch()}) if given.arch in (None, "native") else given
 
 
 @contextmanager

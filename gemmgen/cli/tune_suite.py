@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from gemmgen.api.selection import with_arch
 from gemmgen.cli import tune_steps as steps
 from gemmgen.cli.outputs import OutputFile, check_outputs
 from gemmgen.cli.problems import Request
@@ -38,7 +39,7 @@ def run(request: Request, folder: Path, seconds: float, save: bool, ray: str | N
 
     with steps.open_rig(request, ray) as rig:
         gpu = rig.machine.gpu
-        products = [replace(each, schedule=steps.with_arch(each.schedule, gpu)) for each in products]
+        products = [replace(each, schedule=with_arch(each.schedule, gpu)) for each in products]
         for product in products:
             with _blaming(product):
                 complete(product.schedule, gpu=gpu)

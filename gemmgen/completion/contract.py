@@ -4,9 +4,14 @@ import functools
 from dataclasses import replace
 
 from gemmgen.completion.complete import settle
-from gemmgen.completion.tunings import TUNED_FIELDS
+from gemmgen.language.fields import FIELDS, VARYING_FIELDS
 from gemmgen.language.schedule import Schedule
 
+# These say what a kernel computes, and the tuned ones how it runs.
+CONTRACT_FIELDS = tuple(
+    name for name in FIELDS if name not in (*VARYING_FIELDS, "name", "arch", "variants", "format")
+)
+TUNED_FIELDS = tuple(name for name in VARYING_FIELDS if name != "shape")
 # These tuned fields limit what a kernel accepts or occupies, so leaving one out is a choice too.
 LIMITING_FIELDS = ("alignment", "max_sms")
 
@@ -20,5 +25,5 @@ def untuned(schedule: Schedule) -> Schedule:
 @functools.lru_cache(maxsize=1024)
 def contract_of(schedule: Schedule) -> Schedule:
     """Returns a value that is equal for all schedules that take the same arrays and compute the same."""
-    running = dict.fromkeys(TUNED_FIELDS)
-    return replace(settle(untuned(schedule)), name=Schedule.name, arch=None, **running)  # type: ignore[arg-type]
+    settled = settle(untuned(schedule))
+    return Schedule(**{name: getattr(settled, name) for name in CONTRACT_FIELDS})

@@ -1,32 +1,31 @@
 """The winners that `gemmgen tune` saved for a GPU, and which of them a problem gets."""
 
 import contextlib
-import fcntl
 import json
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from gemmgen.completion.complete import complete, settle
+from gemmgen.completion.contract import CONTRACT_FIELDS, LIMITING_FIELDS, TUNED_FIELDS
 from gemmgen.errors import ScheduleError, UsageError
 from gemmgen.language.fields import FIELDS
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule
-from gemmgen.resources import gpu_files, publish
+from gemmgen.resources import gpu_files, holding_lock, publish
 from gemmgen.targets import Gpu
 
 FORMAT = 1
 WARNING = "passing over saved tunings"
-TUNED_FIELDS = tuple(name for name, field in FIELDS.items() if field.varies and name != "shape")
-
-# What a kernel computes, accepts or occupies. Leaving one of these out is a choice too.
-_CONTRACT = (
-    *("arch", "backend", "dtype", "layout", "epilogue", "precision"),
-    *("scaling", "grouped", "gather", "group_size", "zero_points", "alignment", "max_sms"),
+# A tuning serves only the schedules that agree with it in these fields. An index's type hardly changes a
+# kernel's speed, and `fixed_fields` sees to batch invariance.
+_MATCHED = (
+    *(name for name in CONTRACT_FIELDS if name not in ("index_dtype", "batch_invariant")),
+    *("arch", "backend", *LIMITING_FIELDS),
 )
 _MOST_BYTES = 64 << 20
 
@@ -48,7 +47,7 @@ class Tuning:
 
     def identity(self) -> str:
         """A later tuning replaces an earlier one that has the same identity."""
-        names = (*_CONTRACT, *self.fixed)
+        names = (*_MATCHED, *self.fixed)
         values = {name: self.schedule.get(name) for name in names}
         return json.dumps([self.m, self.n, self.k, self.batch, values], sort_keys=True)
 
@@ -77,7 +76,7 @@ class Tuning:
 
 def fixed_fields(schedule: Schedule) -> list[str]:
     given = [name for name in TUNED_FIELDS if getattr(schedule, name) is not None]
-    return [name for name in given if name not in _CONTRACT] + ["batch_invariant"] * bool(
+    return [name for name in given if name not in _MATCHED] + ["batch_invariant"] * bool(
         schedule.batch_invariant
     )
 
@@ -119,7 +118,9 @@ def save_tunings(gpu: str, tunings: Sequence[Tuning]) -> Path:
     Any tunings in the cache are copied too, so that deleting the cache no longer loses them.
     """
     path, *former_paths = tunings_paths(gpu)
-    with _locked(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The lock is a second file, since publishing replaces the path's own.
+    with path.with_suffix(".lock").open("a") as lock, holding_lock(lock.fileno()):
         try:
             earlier = read_tunings(path)
         except NewerFormatError:
@@ -141,16 +142,6 @@ def save_tunings(gpu: str, tunings: Sequence[Tuning]) -> Path:
 def _merged(newer: Sequence[Tuning], older: Sequence[Tuning]) -> list[Tuning]:
     replaced = {tuning.identity() for tuning in newer}
     return [*newer, *(each for each in older if each.identity() not in replaced)]
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Locks a second file beside the path, since publishing replaces the path's own file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("a") as lock:
-        with contextlib.suppress(OSError):  # not every file system has locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 @cache
@@ -181,7 +172,7 @@ def _schedule_of(tuning: Tuning) -> Schedule | None:
 def _suits(tuning: Tuning, tuned: Schedule, asked: Schedule) -> bool:
     settled, given = settle(asked), fixed_fields(asked)
     # Families round differently, and the other Ms get the default one.
-    same = (*_CONTRACT, *given, *("mma",) * bool(asked.batch_invariant))
+    same = (*_MATCHED, *given, *("mma",) * bool(asked.batch_invariant))
     is_wanted = tuning.is_general or set(tuning.fixed) <= set(given)
     return is_wanted and all(getattr(tuned, name) == getattr(settled, name) for name in same)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from gemmgen.api.selection import Selector
+from gemmgen.dtypes import dtype_name
 from gemmgen.errors import UsageError
 from gemmgen.jax.primitive import StagedCall
 from gemmgen.language.messages import listed
@@ -15,7 +16,6 @@ from gemmgen.language.schedule import Schedule, Types
 from gemmgen.language.tree import Accumulator, Apply, Epilogue, Read
 from gemmgen.manifest.signature import SIDES
 from gemmgen.runtime.taken import TAKES
-from gemmgen.runtime.views import dtype_name
 
 _DIFFERENTIABLE = ("fp16", "bf16", "fp32", "fp64")
 

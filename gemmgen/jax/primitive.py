@@ -11,13 +11,14 @@ from jax.interpreters import mlir
 
 from gemmgen.api.outputs import describe_outputs
 from gemmgen.api.selection import Selector
+from gemmgen.dtypes import dtype_name
 from gemmgen.errors import UnavailableError
 from gemmgen.manifest.signature import OFFSETS
 from gemmgen.runtime import dispatch, dlpack
 from gemmgen.runtime.context import on_device
 from gemmgen.runtime.device_array import DeviceArray, download
 from gemmgen.runtime.libraries import lacks_type
-from gemmgen.runtime.views import View, dense_strides, dtype_name, numpy_dtype
+from gemmgen.runtime.views import View, dense_strides, numpy_dtype
 
 MATMUL = Primitive("gemmgen_matmul")
 MATMUL.multiple_results = True

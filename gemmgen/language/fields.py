@@ -209,6 +209,7 @@ FIELDS = {
         Field("format", Count(MAX_SIZE), "The version of the schedule language."),
     )
 }
+VARYING_FIELDS = tuple(name for name, field in FIELDS.items() if field.varies)
 SPELLINGS: Mapping[str, str] = {
     spelling: name for name, field in FIELDS.items() for spelling in (name, *field.spellings)
 }

@@ -32,8 +32,11 @@ def shipped_schedules() -> dict[str, Path]:
     return {path.stem: path for path in sorted(resources.SCHEDULES.glob("*.yaml"))}
 
 
+ScheduleSource = str | os.PathLike[str] | Mapping[str, Any] | Schedule
+
+
 def read_schedule(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Schedule,
+    source: ScheduleSource,
     overrides: Mapping[str, object] | None = None,
     *,
     rules: Callable[[Schedule], object] | None = None,

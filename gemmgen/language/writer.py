@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from gemmgen.language.fields import FIELDS
+from gemmgen.language.fields import FIELDS, VARYING_FIELDS
 from gemmgen.language.schedule import FORMAT, SCALE_KEYS, Layout, Schedule, Types, Variant
 from gemmgen.language.tree import Epilogue
 
@@ -52,7 +52,7 @@ def _plain(value: object, base: Schedule) -> object:
             return value.text if value.is_one_expression else {line.head: line.text for line in lines}
         case Variant(when, _, schedule):
             # A field that only the base has is written as null, which takes it away.
-            own = {name: getattr(schedule, name) for name, field in FIELDS.items() if field.varies}
+            own = {name: getattr(schedule, name) for name in VARYING_FIELDS}
             changes = {name: _plain(own[name], base) for name in own if own[name] != getattr(base, name)}
             return {"when": when, **changes}
         case tuple() | list():

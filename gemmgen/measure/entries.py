@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gemmgen.api.selection import with_arch
 from gemmgen.completion.complete import complete
 from gemmgen.completion.tunings import with_saved_tuning
 from gemmgen.errors import ScheduleError, UsageError
-from gemmgen.language.fields import FIELDS
+from gemmgen.language.fields import VARYING_FIELDS
 from gemmgen.language.reader import read_schedule, shipped_schedules
 from gemmgen.language.schedule import DEFAULT_SHAPE, Schedule
 from gemmgen.measure.problem import Problem
@@ -104,13 +105,9 @@ def _entries(
         try:
             schedule = read_schedule(base, swept) if swept else base
             # A schedule that names a shape stays the kernel that `build` makes of it.
-            hinted = replace(
-                schedule,
-                shape=schedule.shape or case.shape or DEFAULT_SHAPE,
-                arch=gpu.require_arch() if schedule.arch in (None, "native") else schedule.arch,
-            )
+            hinted = replace(with_arch(schedule, gpu), shape=schedule.shape or case.shape or DEFAULT_SHAPE)
             if hinted.variants:
-                hinted = read_schedule(hinted)  # which hands both down to them
+                hinted = read_schedule(hinted)  # which hands the shape down to them
             batch = 1 if schedule.shape else case.batch_for(schedule)
             if target.is_matmul or schedule.arch == "native":
                 hinted = with_saved_tuning(hinted, batch, gpu)
@@ -127,5 +124,5 @@ def _entries(
 
 def _says_how(schedule: Schedule) -> bool:
     """A trial tells `matmul` only what to compute, so a row that says more runs its completed schedule."""
-    is_fixed = any(field.varies and getattr(schedule, name) is not None for name, field in FIELDS.items())
+    is_fixed = any(getattr(schedule, name) is not None for name in VARYING_FIELDS)
     return is_fixed or bool(schedule.variants or schedule.batch_invariant)

@@ -13,14 +13,13 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - it teaches NumPy the names of bf16 and the 8-bit floats
 import numpy as np
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import DTYPES, dtype_name
 from gemmgen.errors import UsageError
 
 Array = Any
 Shape = tuple[int, ...]
 
 BYTE_FLOATS = ("e4m3", "e5m2", "e8m0")
-_BY_ARRAY_NAME = {dtype.array_name: name for name, dtype in DTYPES.items()}
 _SLICE_ELEMENTS = 1 << 22
 
 
@@ -29,9 +28,7 @@ def array_name(dtype: str) -> str:
 
 
 def type_of(array: Array) -> str:
-    """Return gemmgen's name for the element type, or the library's if gemmgen has none."""
-    name = str(array.dtype).removeprefix("torch.")
-    return _BY_ARRAY_NAME.get(name, name)
+    return dtype_name(str(array.dtype).removeprefix("torch."))
 
 
 def row_slices(shape: Shape) -> Iterator[tuple[int | slice, ...]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import fcntl
 import io
 import os
 import re
@@ -12,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from gemmgen.errors import UsageError
 from gemmgen.recording.rows import ProductCells
-from gemmgen.resources import publish
+from gemmgen.resources import holding_lock, publish
 
 FORMAT = 1
 _TITLE = re.compile(r"\W*gemmgen recording format ([0-9]{1,9})\b")
@@ -75,15 +74,9 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
     """Locks the file itself, which leaves no other in the user's folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        with path.open("a+b") as file:
-            with contextlib.suppress(OSError):  # not every file system has locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                # The process that held the lock may have replaced the file meanwhile.
-                if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    file.seek(0)
-                    yield file
-                    return
-            finally:
-                with contextlib.suppress(OSError):  # closing is not enough if a fork has copied the file
-                    fcntl.flock(file, fcntl.LOCK_UN)
+        with path.open("a+b") as file, holding_lock(file.fileno()):
+            # The process that held the lock may have replaced the file meanwhile.
+            if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                file.seek(0)
+                yield file
+                return

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import DTYPES, dtype_name
 from gemmgen.errors import Error, OutOfMemoryError, UsageError, out_of_memory
 from gemmgen.runtime import dlpack, driver
 from gemmgen.runtime.context import Context, current_device, device_of, on_device, order
-from gemmgen.runtime.views import View, dense_strides, dtype_name, numpy_dtype, phantom
+from gemmgen.runtime.views import View, dense_strides, numpy_dtype, phantom
 
 
 class Allocation:

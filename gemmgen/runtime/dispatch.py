@@ -30,6 +30,8 @@ from gemmgen.runtime.weights import PackedWeight
 from gemmgen.toolchain.artifact import Artifact
 
 MAX_CALLS = 2048
+UNSEEN_WRITE = "requires grad, and autograd would not see it written; use torch.no_grad()"
+NO_GRADIENT = "requires grad, but gemmgen's result carries no gradient; use torch.no_grad()"
 # A scalar of at most this size is 0 in fp32, and leaves an array unread. In fp64 only 0 itself does.
 _UNDERFLOW = 2.0**-150
 
@@ -140,10 +142,8 @@ def _check_gradients(arrays: Mapping[str, Any], source: KernelSource) -> None:
     for name, array in arrays.items() if source.heeds_gradients else ():
         if (library := library_of(type(array))) and library.tracks_gradient(array):
             if name in source.signature.outputs:
-                raise UsageError(
-                    f"{name} requires grad, and autograd would not see it written; use torch.no_grad()"
-                )
-            warn(f"{name} requires grad, but gemmgen's result carries no gradient; use torch.no_grad()")
+                raise UsageError(f"{name} {UNSEEN_WRITE}")
+            warn(f"{name} {NO_GRADIENT}")
 
 
 def _remember(source: KernelSource, key: tuple[object, ...], library: Library, problem: CallProblem) -> Call:

@@ -3,8 +3,9 @@
 import ctypes
 from typing import Any
 
+from gemmgen.dtypes import dtype_name
 from gemmgen.errors import UsageError
-from gemmgen.runtime.views import View, dense_strides, dtype_name, phantom
+from gemmgen.runtime.views import View, dense_strides, phantom
 
 CUDA, CUDA_MANAGED = 2, 13  # device types
 LEGACY_STREAM = 1  # DLPack and the CUDA array interface forbid 0

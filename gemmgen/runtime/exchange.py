@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from gemmgen.dtypes import dtype_name
 from gemmgen.errors import OutOfMemoryError, UsageError, out_of_memory
 from gemmgen.runtime import dlpack, driver
 from gemmgen.runtime.context import Context, device_of, on_device, order
 from gemmgen.runtime.device_array import DeviceArray, download
 from gemmgen.runtime.libraries import DEVICE_ARRAYS, Library, lacks_type, library_of, no_room_for
 from gemmgen.runtime.problem import FIXED_NAMES, common_device
-from gemmgen.runtime.views import View, dense_strides, dtype_name, numpy_dtype, strides_in_elements
+from gemmgen.runtime.views import View, dense_strides, numpy_dtype, strides_in_elements
 
 WORKSPACE = "the workspace"  # no identifier, so no operand's name
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmgen.errors import DriverError, UsageError
-from gemmgen.language.fields import FIELDS
+from gemmgen.language.fields import VARYING_FIELDS
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule
 from gemmgen.manifest.signature import stored_signature
@@ -34,8 +34,7 @@ class _Fixed:
     @functools.cached_property
     def _product(self) -> Schedule:
         """This says what the kernel computes, and nothing of how it runs."""
-        free = [name for name, field in FIELDS.items() if field.varies]
-        return read_schedule(self._artifact.manifest.schedule, dict.fromkeys([*free, "variants"]))
+        return read_schedule(self._artifact.manifest.schedule, dict.fromkeys([*VARYING_FIELDS, "variants"]))
 
 
 class Launchable:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import DTYPES, dtype_name
 from gemmgen.errors import OutOfMemoryError, UsageError, out_of_memory
 from gemmgen.runtime import driver
 from gemmgen.runtime.device_array import Allocation, DeviceArray
-from gemmgen.runtime.views import View, dtype_name, numpy_dtype, strides_in_elements
+from gemmgen.runtime.views import View, numpy_dtype, strides_in_elements
 
 Scan = tuple[list[int], tuple[object, ...]]
 

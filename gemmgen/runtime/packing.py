@@ -152,18 +152,19 @@ class Packed:
                     self._store(place // 8, parameter, evaluation)
                 self.words[next_pointer // 8] = self.base + place
                 next_pointer += 8
-        self._has_plain_maps = all(self._starts_with_address(word) for word, _, _ in self._maps)
+        self._has_plain_maps = all(map(self._starts_with_address, self._maps))
 
     @property
     def patches(self) -> Patches | None:
         """This is None if only the driver can give the tensor maps new addresses."""
         return Patches(self._maps + self._pointers, bool(self._scalars)) if self._has_plain_maps else None
 
-    def _starts_with_address(self, word: int) -> bool:
+    def _starts_with_address(self, place: tuple[int, int, int]) -> bool:
         """Say whether the driver, to replace this tensor map's address, just stores it in the first word.
 
         That store costs a twentieth of the call. A map's layout is not documented, so each map is tried.
         """
+        word = place[0]
         words = self.words[word : word + _MAP_WORDS]
         address, *others = words.tolist()
         encoded, other = words.tobytes(), address ^ _ADDRESS_BITS

@@ -7,7 +7,7 @@ from gemmgen.manifest.signature import stored_signature
 from gemmgen.runtime.context import Context
 from gemmgen.runtime.packing import Address, Evaluation
 from gemmgen.runtime.problem import LAYOUT_NAMES, CallProblem
-from gemmgen.runtime.strides import Strides, array_strides
+from gemmgen.runtime.strides import Strides, signature_strides
 from gemmgen.toolchain.artifact import Artifact
 
 _COST = "on every such call, which costs a copy"
@@ -19,8 +19,8 @@ def explain_repacks(
     """Yields a warning for each cause that the caller could avoid, in a call that makes so many launches."""
     if launch_count <= 1:
         return
-    manifest = artifact.manifest
-    strides = array_strides(manifest, problem)
+    manifest, signature = artifact.manifest, stored_signature(artifact.manifest)
+    strides = signature_strides(manifest.name, signature, problem)
     # What would still be copied if every input were aligned is copied for its layout.
     pitch = -(-max(problem.m, problem.n, problem.k) // 16) * 16
     kept = ("out", "b") if problem.weight else ("out",)
@@ -31,7 +31,6 @@ def explain_repacks(
     addresses = {name: Address(index) for index, name in enumerate(strides)}
     aligned = Evaluation(artifact, context, problem, tidy, addresses)
     cause = "a grouped product reads it" if manifest.grouped else "the tensor cores read this type"
-    signature = stored_signature(manifest)
     way, wanted = (
         ("across", Layout("col", "row")) if signature.cut == "k" else ("along", Layout("row", "col"))
     )

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmgen.errors import UsageError
-from gemmgen.manifest.format import Manifest
-from gemmgen.manifest.signature import MATRICES, SIDE_INPUTS, ArgumentSpec, Signature, stored_signature
+from gemmgen.manifest.signature import MATRICES, SIDE_INPUTS, ArgumentSpec, Signature
 from gemmgen.quantized.packing import WHOLE_ROWS
 from gemmgen.runtime.problem import LAYOUT_NAMES, CallProblem
 from gemmgen.runtime.views import View
@@ -113,12 +112,8 @@ def _check_format(kernel: str, spec: ArgumentSpec, view: View, problem: CallProb
         )
 
 
-def array_strides(manifest: Manifest, problem: CallProblem) -> dict[str, Strides]:
-    """Returns the strides of each array that the kernel touches, and refuses whatever does not fit it."""
-    return signature_strides(manifest.name, stored_signature(manifest), problem)
-
-
 def signature_strides(kernel: str, signature: Signature, problem: CallProblem) -> dict[str, Strides]:
+    """Returns the strides of each array that the kernel touches, and refuses whatever does not fit it."""
     zeros, strides = zero_scalars(signature, problem), {}
     check_operand_names([operand.name for operand in signature.operands], problem.operand_names)
     _check_side_inputs(kernel, signature, problem)

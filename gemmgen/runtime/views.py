@@ -10,8 +10,6 @@ import numpy as np
 from gemmgen.dtypes import DTYPES
 from gemmgen.errors import UsageError
 
-_BY_ARRAY_NAME = {dtype.array_name: dtype.name for dtype in DTYPES.values()}
-
 
 class View(NamedTuple):
     address: int
@@ -47,10 +45,6 @@ def strides_in_elements(name: str, byte_strides: Sequence[int], itemsize: int) -
     if any(stride % itemsize for stride in byte_strides):
         raise UsageError(f"{name} has strides of {tuple(byte_strides)} bytes, which are not whole elements")
     return tuple(stride // itemsize for stride in byte_strides)
-
-
-def dtype_name(array_name: str) -> str:
-    return _BY_ARRAY_NAME.get(array_name, array_name)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -15,10 +15,9 @@ from gemmgen.torch import loss_passes
 from gemmgen.torch.launch import as_matrix
 from gemmgen.torch.loss_passes import Gradients, new_sums, new_terms
 from gemmgen.torch.product import define_op
-from gemmgen.torch.support import accept, is_exporting, is_plain
+from gemmgen.torch.support import INDEX_TYPES, accept, check_beside, is_exporting, is_plain
 
 _REDUCTIONS = ("mean", "sum", "none")
-_INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FP32 = torch.finfo(torch.float32)
 
 
@@ -29,7 +28,7 @@ def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | Non
     if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         need = "x must have shape (..., hidden) and weight (classes, hidden)"
         raise UsageError(f"{need}, but they have {tuple(x.shape)} and {tuple(weight.shape)}")
-    if target.dtype not in _INDEX_TYPES:
+    if target.dtype not in INDEX_TYPES:
         raise UsageError(f"target must hold the classes' indices as integers, but is {target.dtype}")
     if target.shape != x.shape[:-1]:
         need = f"target must have shape {tuple(x.shape[:-1])}, with a class for each row of x"
@@ -37,19 +36,14 @@ def _check_tensors(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | Non
     if bias is not None and bias.shape != weight.shape[:1]:
         need = f"bias must have shape {tuple(weight.shape[:1])}, with a value for each class"
         raise UsageError(f"{need}, but has {tuple(bias.shape)}")
-    if target.device != x.device:
-        raise UsageError(f"x is on {x.device} but target is on {target.device}")
+    check_beside(x, "target", target, is_factor=False)
 
 
 def _check_parameters(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """A subclass, such as a quantized weight, may have rules of its own."""
     for name, value in (("weight", weight), ("bias", bias)):
-        if value is None or not (is_plain(x) and is_plain(value)):
-            continue
-        if value.device != x.device:
-            raise UsageError(f"x is on {x.device} but {name} is on {value.device}")
-        if value.dtype is not x.dtype and not torch._C._is_any_autocast_enabled():
-            raise UsageError(f"x is {x.dtype} but {name} is {value.dtype}; convert one, or use autocast")
+        if value is not None and is_plain(x) and is_plain(value):
+            check_beside(x, name, value)
 
 
 def _check_options(ignore_index: int, reduction: str, label_smoothing: float, softcap: float | None) -> None:

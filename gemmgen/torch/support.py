@@ -13,13 +13,14 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from gemmgen.api.selection import complete_for
-from gemmgen.errors import Error
+from gemmgen.errors import Error, UsageError
 from gemmgen.language.reader import read_schedule
 
 REAL = (Tensor, torch.nn.Parameter)
 # Any other subclass may give `linear` a meaning of its own, as sharded and quantized tensors do.
 _PLAIN = (*REAL, FakeTensor, FunctionalTensor)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def keep_dynamo_out(*functions: Callable[..., object]) -> None:
@@ -98,6 +99,20 @@ def objection(device: torch.device, dtype: torch.dtype) -> str:
     return _objection(device, dtype)
 
 
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """Return the type that autocast gives products on this tensor's device, or None if it is off."""
+    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_on else None
+
+
+def check_beside(x: Tensor, name: str, value: Tensor, is_factor: bool = True) -> None:
+    """Refuse a tensor on another device than x, or a factor of another type."""
+    if value.device != x.device:
+        raise UsageError(f"x is on {x.device} but {name} is on {value.device}")
+    if is_factor and value.dtype is not x.dtype and not torch._C._is_any_autocast_enabled():
+        raise UsageError(f"x is {x.dtype} but {name} is {value.dtype}; convert one, or use autocast")
+
+
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
@@ -127,8 +142,7 @@ def accept(
         return None
     if not fits(x, weight, bias, k_axis):
         return None
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        lower = torch.get_autocast_dtype(x.device.type)
+    if (lower := autocast_type(x)) is not None:
         if objection(x.device, lower):
             return None
         x, weight = _autocast(x, lower), _autocast_weight(weight, lower)

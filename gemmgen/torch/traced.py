@@ -74,7 +74,7 @@ def _obstacle(values: Mapping[str, Any], outputs: Sequence[str], stream: Any) ->
             if is_written or name in ("a", "b") or not isinstance(value, (int, float)):
                 return f"{name} is no tensor, and only tensors and an epilogue's scalars can be compiled"
         elif is_written and value.requires_grad and torch.is_grad_enabled():
-            return f"{name} requires grad, and autograd would not see it written; use torch.no_grad()"
+            return f"{name} {dispatch.UNSEEN_WRITE}"
         elif is_written and (value is values.get("a") or value is values.get("b")):
             return f"{name} shares elements with a or b"
     return ""
@@ -146,4 +146,4 @@ def _text(constants: Any, *names: tuple[str, ...]) -> str:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_of_gradient(name: str) -> None:
-    dispatch.warn(f"{name} requires grad, but gemmgen's result carries no gradient; use torch.no_grad()")
+    dispatch.warn(f"{name} {dispatch.NO_GRADIENT}")

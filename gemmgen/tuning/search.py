@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 
 from gemmgen.completion.complete import complete
-from gemmgen.completion.tunings import TUNED_FIELDS, fixed_fields
+from gemmgen.completion.contract import TUNED_FIELDS
+from gemmgen.completion.tunings import fixed_fields
 from gemmgen.errors import Error
 from gemmgen.language.reader import read_schedule
 from gemmgen.language.schedule import Schedule

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import DTYPES, dtype_name
 from gemmgen.runtime import dispatch, driver
 from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.taken import unwrap
-from gemmgen.runtime.views import View, dtype_name
+from gemmgen.runtime.views import View
 from gemmgen.torch import support, warm
 from gemmgen.torch.quantized import linear
 from gemmgen.torch.small_kernel import SmallKernel

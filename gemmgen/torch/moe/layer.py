@@ -11,6 +11,9 @@ from gemmgen.torch.moe import ops, passes
 from gemmgen.torch.moe.activations import ACTIVATIONS
 from gemmgen.torch.moe.slots import MOST_EXPERTS
 from gemmgen.torch.support import (
+    INDEX_TYPES,
+    autocast_type,
+    check_beside,
     has_its_values,
     is_exporting,
     is_plain,
@@ -20,7 +23,6 @@ from gemmgen.torch.support import (
 )
 
 _NAMES = ("x", "gate_up", "down", "top_k_index", "top_k_weights", "gate_up_bias", "down_bias")
-_INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MOST_CHOICES = 2**31 - 1
 
@@ -55,12 +57,8 @@ def check(tensors: Tensors, activation: str) -> None:
             continue
         if not isinstance(value, Tensor):
             raise UsageError(f"{name} must be a tensor, not a {type(value).__name__}")
-        if value.device != x.device:
-            raise UsageError(f"x is on {x.device} but {name} is on {value.device}")
-        is_factor = not name.startswith("top_k")
-        if is_factor and value.dtype is not x.dtype and not torch._C._is_any_autocast_enabled():
-            raise UsageError(f"x is {x.dtype} but {name} is {value.dtype}; convert one, or use autocast")
-    if index.dtype not in _INDEX_TYPES:
+        check_beside(x, name, value, is_factor=not name.startswith("top_k"))
+    if index.dtype not in INDEX_TYPES:
         raise UsageError(f"top_k_index must hold the experts' indices as integers, but is {index.dtype}")
     if not weights.is_floating_point():
         raise UsageError(f"top_k_weights must have a floating-point type, but is {weights.dtype}")
@@ -84,17 +82,17 @@ def accept(tensors: Tensors) -> Tensors | None:
     factors = [x, gate_up, down, gate_up_bias, down_bias]
     if not all([each is None or each.dtype in _TYPES for each in factors]):
         return None
-    has_autocast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
-    dtype = torch.get_autocast_dtype(x.device.type) if has_autocast else x.dtype
+    lower = autocast_type(x)
+    dtype = x.dtype if lower is None else lower
     if experts_objection(down, dtype) or not index.shape[1] or index.numel() > _MOST_CHOICES:
         return None
-    if has_autocast:
+    if lower is not None:
         x, gate_up, down, gate_up_bias, down_bias = [
             each if each is None else each.to(dtype) for each in factors
         ]
     elif any([each is not None and each.dtype is not dtype for each in factors]):
         return None
-    index = index if index.dtype in _INDEX_TYPES[:2] else index.int()
+    index = index if index.dtype in INDEX_TYPES[:2] else index.int()
     weights = weights if weights.dtype in _TYPES else weights.float()
     return x, gate_up, down, index, weights, gate_up_bias, down_bias
 

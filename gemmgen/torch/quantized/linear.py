@@ -17,6 +17,7 @@ from gemmgen.torch.product import define_op
 from gemmgen.torch.quantized.blocks import BlockWeight, with_block_scales
 from gemmgen.torch.quantized.decoding import decode
 from gemmgen.torch.quantized.forms import as_weight, has_kernels, read_form
+from gemmgen.torch.support import autocast_type
 
 
 def computing_type(x: Tensor) -> torch.dtype:
@@ -25,8 +26,8 @@ def computing_type(x: Tensor) -> torch.dtype:
             f"a quantized layer takes floating-point numbers, not {x.dtype}; "
             "if the model casts its input to the weight's type, leave the layer unquantized"
         )
-    is_cast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_cast and x.dtype is not torch.float64 else x.dtype
+    lower = autocast_type(x)
+    return x.dtype if lower is None or x.dtype is torch.float64 else lower
 
 
 def check_bytes(data: Tensor) -> None:
