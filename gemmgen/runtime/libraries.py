@@ -95,21 +95,6 @@ def torch_dtype_name(dtype: object) -> str:
     return dtype_name(str(dtype).removeprefix("torch."))
 
 
-class _TorchAllocator:
-    """A closure's cells would give Python's collector more objects to count for each problem."""
-
-    def __init__(self, torch: Any, bare_empty: Any, like: View, dtype: object) -> None:
-        self._torch, self._bare_empty = torch, bare_empty
-        self._current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-        self._shape, self._strides, self._dtype, self._device = like.shape, like.strides, dtype, like.device
-
-    def allocate(self) -> Any:
-        if self._bare_empty and self._current_device() == self._device:  # it knows only the current device
-            return self._bare_empty(self._shape, self._strides, self._dtype)
-        device = self._torch.device("cuda", self._device)
-        return self._torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
-
-
 class _Torch(Library):
     grad_enabled: Callable[[], bool]
 
@@ -200,7 +185,15 @@ class _Torch(Library):
     def allocator(self, like: View) -> Callable[[], Any]:
         if (dtype := getattr(self._torch, DTYPES[like.dtype].array_name, None)) is None:
             raise lacks_type("this PyTorch", like.dtype)
-        return _TorchAllocator(self._torch, self._bare_empty, like, dtype).allocate
+        if self._bare_empty and driver.device_count() == 1:  # which spares each call a question
+            return functools.partial(self._bare_empty, like.shape, like.strides, dtype)
+        return functools.partial(self._allocate, like.shape, like.strides, dtype, like.device)
+
+    def _allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: object, device: int) -> Any:
+        torch = self._torch
+        if self._bare_empty and torch._C._cuda_getDevice() == device:  # it knows only the current device
+            return self._bare_empty(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
     def current_stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 import gemmgen
+from gemmgen.runtime import driver
 from gemmgen.runtime.libraries import library_of
 
 torch = pytest.importorskip("torch")
@@ -34,6 +35,12 @@ def test_warm_calls_follow_addresses_streams_and_graphs():
     graph.replay()
     torch.cuda.synchronize()
     assert all(torch.equal(found, a @ b) for found, (a, b) in zip(results, problems * 3, strict=True))
+
+
+def test_a_result_is_allocated_where_there_are_several_gpus(monkeypatch):
+    monkeypatch.setattr(driver, "device_count", lambda: 2)
+    a, b = ints(248, 64), ints(256, 64).T
+    assert all(torch.equal(gemmgen.matmul(a, b), a @ b) for _ in range(3))
 
 
 def test_a_warm_call_notices_the_host_a_negation_and_an_overlap():

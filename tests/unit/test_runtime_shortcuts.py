@@ -1,5 +1,6 @@
 """A warm call on tensors skips most checks, and must still notice all that those do."""
 
+import ctypes
 import operator
 import sys
 import warnings
@@ -11,7 +12,7 @@ import pytest
 
 import gemmgen
 from gemmgen import UsageError
-from gemmgen.runtime import shortcuts
+from gemmgen.runtime import driver, shortcuts
 from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.views import View
 from tests.unit import test_runtime_torch as base
@@ -66,6 +67,19 @@ def test_a_shortcut_follows_addresses_scalars_and_the_stream(gpu, kernel, k, cha
         for beta, gpu.torch.stream in ((1.0, 0), (-3, 5), (2.0, 0)):
             check(kernel, problem(k=k) | change | {"beta": beta})
     assert [launch.stream for launch in gpu.launches[-3:]] == [0, 5, 0]
+
+
+def test_the_driver_moves_a_tensor_map_that_holds_more_than_its_address(gpu, kernel, monkeypatch):
+    def point_map(place, address):
+        moves.append(address)
+        (ctypes.c_uint64 * 16).from_address(place)[::15] = address, address // 16
+
+    moves = []
+    monkeypatch.setattr(driver, "address_replacer", lambda: point_map)
+    warm(kernel, problem())
+    with only_shortcuts():
+        check(kernel, call := problem())
+    assert moves[-1] == call["a"].data_ptr()
 
 
 CHANGES = {
