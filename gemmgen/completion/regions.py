@@ -99,7 +99,7 @@ def _warp_fed(sizes: _Sizes, load_bytes: tuple[int, int] | None) -> Iterator[Out
 
 
 def _narrow(sizes: _Sizes) -> Iterator[OutlineSet]:
-    """A wgmma tile is no wider or deeper than the matrices. Clusters keep all the SMs from asking for one B."""
+    """These tiles hug the matrices. Their clusters keep all the SMs from asking L2 for one small B."""
     depths = _fitting(sizes.k, (16, 32, 64))[-1:] if sizes.k else (16, 64)
     heights, widths = _fitting(sizes.m, (64, 128, 256)), _fitting(sizes.n, (16, 32, 64, 128))[-2:]
     yield OutlineSet(tuple(product(heights, widths, depths)), clusters=((1, 1), (2, 1), (4, 1)))

@@ -23,7 +23,7 @@ _STAGING_BYTES = 128  # of the epilogue's buffers, for each thread
 
 
 def _residents(schedule: Schedule, outline: Outline, threads: int, ring_bytes: float) -> int:
-    """Guesses how many blocks an SM holds at once. ptxas takes about so many registers where it is free to."""
+    """Guesses how many blocks an SM holds at once, from the registers that ptxas usually takes."""
     target, arithmetic = TARGETS[str(schedule.arch)], arithmetic_of(schedule, outline.mma)
     m, n, depth = outline.tile
     widths = outline.load_bytes or DEFAULT_LOAD_BYTES

@@ -10,8 +10,8 @@ PARTIALS_BYTES = (32 << 20) - COUNTER_BYTES
 # One warp adds up all the parts of its share of a tile, so many thin parts cost more than they save.
 STREAM_MOST_PARTS = 6
 STREAM_FEWEST_BLOCKS = 4
-# If the GPU has room for so many slices of every tile, a kernel of its own adds them up. Each loads at least so
-# many times the bytes of its sums.
+# If the GPU has room for so many slices of every tile, a kernel of its own adds them up. Each loads
+# at least so many times the bytes of its sums.
 FEWEST_APART, SLICE_LOADS = 3, 4
 
 

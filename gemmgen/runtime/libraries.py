@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from gemmgen.dtypes import DTYPES
+from gemmgen.dtypes import DTYPES, dtype_name
 from gemmgen.errors import OutOfMemoryError, UsageError, out_of_memory
 from gemmgen.runtime import driver
 from gemmgen.runtime.device_array import Allocation, DeviceArray
-from gemmgen.runtime.views import View, dtype_name, numpy_dtype, strides_in_elements
+from gemmgen.runtime.views import View, numpy_dtype, strides_in_elements
 
 Scan = tuple[list[int], tuple[object, ...]]
 
@@ -183,19 +183,17 @@ class _Torch(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def allocator(self, like: View) -> Callable[[], Any]:
-        torch = self._torch
-        dtype, device = getattr(torch, DTYPES[like.dtype].array_name, None), torch.device("cuda", like.device)
-        if dtype is None:
+        if (dtype := getattr(self._torch, DTYPES[like.dtype].array_name, None)) is None:
             raise lacks_type("this PyTorch", like.dtype)
-        shape, strides, index, bare_empty = like.shape, like.strides, like.device, self._bare_empty
-        current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+        if self._bare_empty and driver.device_count() == 1:  # which spares each call a question
+            return functools.partial(self._bare_empty, like.shape, like.strides, dtype)
+        return functools.partial(self._allocate, like.shape, like.strides, dtype, like.device)
 
-        def allocate() -> Any:
-            if bare_empty and current_device() == index:  # it knows only the current device
-                return bare_empty(shape, strides, dtype)
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-        return allocate
+    def _allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: object, device: int) -> Any:
+        torch = self._torch
+        if self._bare_empty and torch._C._cuda_getDevice() == device:  # it knows only the current device
+            return self._bare_empty(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
     def current_stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
