@@ -130,6 +130,20 @@ class Design:
         """
         return 4 if self.gather else int(bool(self.grouped))
 
+    @cached_property
+    def transposed(self) -> tuple[bool, bool]:
+        """Says whether the MMA's left operand is transposed within its stage, and whether its right is."""
+        return self.family.transposed_in_stage(self)
+
+    @cached_property
+    def lanes_share_k(self) -> bool:
+        return self.family.lanes_share_k(self)
+
+    @property
+    def transposing_warps(self) -> int:
+        """They are the rest of the producer's warpgroup."""
+        return 3 * any(self.transposed)
+
     @property
     def is_staged(self) -> bool:
         """Staged results pass through shared memory on their way out."""

@@ -80,7 +80,8 @@ def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     unit = tiling.warp_columns if side and design.family.is_asynchronous else extent
     depth, size, unit = design.stored_depth, design.arithmetic.size, run or unit
     length, lines = (depth, extent) if k_major else (extent, depth)
-    is_swizzled = k_major or design.family.uses_tensor_cores  # simt reads one such line at a time
+    # A simt warp reads one line across K at a time, unless its lanes share K.
+    is_swizzled = k_major or design.family.uses_tensor_cores or design.lanes_share_k
     line_bytes = math.gcd(WIDEST_LINE, (depth if k_major else unit) * size) if is_swizzled else extent * size
     atoms = length * size // line_bytes
     cuts = sharers // math.gcd(sharers, atoms)  # of an atom, to give every sharer as many boxes
@@ -132,6 +133,8 @@ def _arrange(
     regions |= {table.name: table.bytes for table in block_tables(design, tiling)}
     if design.loader == "tma":
         regions["FULL_BARRIERS"] = regions["EMPTY_BARRIERS"] = design.stages * BARRIER_BYTES
+    if design.transposing_warps:
+        regions["TRANSPOSED_BARRIERS"] = design.stages * BARRIER_BYTES
     if tiling.teams > 1:
         regions["ORDER_BARRIERS"] = tiling.teams * BARRIER_BYTES
     if in_buffers:

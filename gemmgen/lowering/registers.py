@@ -13,6 +13,8 @@ THREAD_LIMIT = 255
 GRANULE = 8
 # What a producer keeps after setmaxnreg, in order of preference.
 PRODUCER_BUDGETS, GATHERING_BUDGETS = (40, 24), (40,)
+# If one role finds its registers scarce, ptxas allots every role's anew, with no regard for their banks.
+TRANSPOSING_BUDGETS = (56,)
 # Addresses, counters and temporaries, as ptxas compiles them: with fewer than the first a kernel cannot work,
 # and the second leaves it at ease.
 LEAST_OVERHEAD, USUAL_OVERHEAD = 24, 40
@@ -136,13 +138,15 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
         blocks, at_launch = _decoding_blocks(design, tiling, memory, usual) or (blocks, at_launch)
     consumer, producer = at_launch, None
     if specialized and consumers > 1 and blocks == 1 and wanted + GRANULE > at_launch:
-        for producer in GATHERING_BUDGETS if design.gather else PRODUCER_BUDGETS:
+        usual_budgets = TRANSPOSING_BUDGETS if design.transposing_warps else PRODUCER_BUDGETS
+        for producer in GATHERING_BUDGETS if design.gather else usual_budgets:
             consumer = _share(at_launch * groups - producer, consumers)
             if consumer >= usual:
                 break
     spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
     held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
-    producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized
+    working_warps = max(1, design.loading_warps) * specialized + design.transposing_warps
+    producer_warps = GROUP_WARPS if producer else working_warps
     threads = (tiling.consumer_warps + producer_warps) * WARP
     least = fixed + least_for_mma + LEAST_OVERHEAD
     is_demanding = (

@@ -9,6 +9,8 @@ constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tile
 constexpr int PREFETCH_DEPTH = {{ memory.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
 constexpr int GATHER_THREADS = {{ plan.gather_threads }};
+constexpr int TRANSPOSING_WARPS = {{ design.transposing_warps }};
+constexpr int TILE_ROWS = {{ tiling.rows }}, TILE_COLUMNS = {{ tiling.columns }};
 constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGISTERS = {{ registers.consumer }};
 
 {% if weight %}
@@ -35,6 +37,9 @@ struct Left {
 struct {{ name }} {
   static constexpr unsigned RING = {{ memory.rings[name == "Right"] }};
   static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
+{% if not family.uses_tensor_cores %}
+  static constexpr bool READ_ALONG_K = {{ (tile.k_major and not design.transposed[name == "Right"]) | lower }};
+{% endif %}
   static constexpr int LINE_BYTES = {{ tile.line_bytes }}, ATOM_BYTES = {{ tile.atom_bytes }}, BYTES = {{ tile.bytes }};
 {% if design.loader == "tma" and not tile.is_gathered %}
   static constexpr int BOX_LINES = {{ tile.box_lines }}, BOXES_PER_ATOM = {{ tile.boxes_per_atom }}, BOXES = {{ tile.boxes }}, PREFETCH_BLOCKS = {{ tile.prefetch_blocks }};

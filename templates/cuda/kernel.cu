@@ -47,6 +47,10 @@
 {% endif %}
 {% include "cuda/loader/" ~ design.loader ~ ".cuh" %}
 
+{% if design.transposing_warps %}
+{{ verbatim("cuda/loader/transposer.cuh") }}
+
+{% endif %}
 {% if weight %}
 // ---- Decoder ----
 
@@ -59,7 +63,7 @@
 {% include "cuda/mma/scales.cuh" %}
 
 {% endif %}
-{% include "cuda/mma/" ~ family.name ~ ".cuh" %}
+{% include "cuda/mma/" ~ family.name ~ ("_thin.cuh" if design.lanes_share_k else ".cuh") %}
 
 // ---- Epilogue ----
 

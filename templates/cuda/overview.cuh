@@ -10,6 +10,9 @@
 {{ row(warps(tiling.consumer_warps, design.loading_warps), "produce: they gather %s into the stages, and one of their threads loads %s by TMA" % (("Left", "Right") if design.gathers[0] else ("Right", "Left"))) }}
 {% elif design.has_producer %}
 {{ row(warps(tiling.consumer_warps, 1), "produces: one of its threads fills the stages by TMA") }}
+{% if design.transposing_warps %}
+{{ row(warps(tiling.consumer_warps + 1, design.transposing_warps), "transpose what TMA has stored along K, within its stage") }}
+{% endif %}
 {% elif design.loader == "tma" %}
 {{ row("warp 0", "also fills the stages by TMA, from one of its threads") }}
 {% else %}
@@ -24,6 +27,7 @@
   "OUT_STAGING": "buffers for the output's subtiles, %d for each consumer warp" % memory.out_buffers,
   "FULL_BARRIERS": "an mbarrier for each stage, which says that it is full",
   "EMPTY_BARRIERS": "an mbarrier for each stage, which says that it is empty",
+  "TRANSPOSED_BARRIERS": "an mbarrier for each stage, which says that it is transposed",
   "ORDER_BARRIERS": "the mbarriers by which the warpgroups take turns",
   "IN_BARRIERS": "an mbarrier for each buffer of epilogue operands",
 } %}

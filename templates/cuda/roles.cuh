@@ -28,6 +28,9 @@ DEVICE void take_roles(const Arguments& args);
 template <class Loader>
 DEVICE void produce(const Arguments& args);
 {% endif %}
+{% if design.transposing_warps %}
+DEVICE void transpose_stages(const Arguments& args, u32 warp);
+{% endif %}
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
 
@@ -62,7 +65,10 @@ DEVICE void take_roles(const Arguments& args) {
 {% if registers.producer %}
     ptx::shrink_registers<PRODUCER_REGISTERS>();
 {% endif %}
-    {{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
+{% if design.transposing_warps %}
+    if (warp > CONSUMER_WARPS) transpose_stages(args, warp - CONSUMER_WARPS - 1);
+{% endif %}
+    {{ "else " if design.transposing_warps }}{{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
@@ -135,7 +141,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% elif vectors or matrices %}
     epilogue.fetch_operands(work);
 {% endif %}
-    Accumulator acc{{ "({args, work, warp})" if scales }};
+    Accumulator acc{{ "({args, work, warp})" if scales else "(args)" if design.lanes_share_k }};
 {% if weight and weight.scales_sums %}
     const typename Accumulator::SumScales sum_scales(args, work, warp);
 {% endif %}

@@ -20,6 +20,7 @@ def typed(name: str, **stored: str) -> dict[str, Any]:
 
 
 _ACROSS_K = {"a": "col", "b": "row", "out": "row"}
+_ALONG_K = {"a": "row", "b": "col", "out": "row"}
 
 STRUCTURES = {
     "held_results": structure("bias", "128x256x64", "cooperative", "persistent"),
@@ -78,6 +79,15 @@ STRUCTURES = {
         "residual", "64x64x16", "cooperative", "persistent", **typed("fp64"), cluster="2x1"
     ),
     "simt_on_tma": structure("residual", "64x64x16", "cooperative", "split_k", **typed("fp32"), split_k=2),
+    "transposed_in_stage": structure(
+        "bias", "64x128x32", "cooperative", "stream_k", **typed("fp32"), layout=_ALONG_K, thread_tile="8x8"
+    ),
+    "lanes_along_k": structure(
+        "bias", "8x32x128", "cooperative", "persistent", **typed("fp32"), layout=_ALONG_K, swap_ab=True
+    ),
+    "lanes_across_lines": structure(
+        "plain", "16x8x128", "none", "stream_k", **typed("fp32"), layout=_ACROSS_K, arch="sm_80"
+    ),
     "copy_ring": structure("residual", "64x128x32", "none", "stream_k", arch="sm_80", stages=3),
     "single_stage": structure(
         "bias", "64x64x16", "none", "persistent", **typed("tf32"), arch="sm_86", stages=1

@@ -34,6 +34,7 @@ class MainLoop:
     overlaps_blocks: bool = False  # one K block's MMAs stay in flight while the next block's are issued
     short_sums: int = 0  # how many are in flight together, before they are promoted
     looks_ahead: bool = False  # the wait for the next stage comes while the last fragment's MMAs run
+    loads_ahead: bool = False  # a thread loads the next depth's values before it multiplies this one's
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
     decoded_steps: int = 0  # a quantized weight is decoded for so many MMAs along K at a time
 
@@ -73,6 +74,14 @@ class Family(ABC):
     @abstractmethod
     def transposes(self, size: int) -> bool:
         """Says whether it can read elements of this size from a tile that is stored along M or N."""
+
+    def transposed_in_stage(self, design: Design) -> tuple[bool, bool]:
+        """Says whether spare warps transpose the left operand after it has landed, and the right."""
+        return False, False
+
+    def lanes_share_k(self, design: Design) -> bool:
+        """Says whether each lane of a warp multiplies other depths, and keeps all of the warp's sums."""
+        return False
 
     def microtile(self, design: Design) -> Microtile:
         return Microtile(FRAGMENT_ROWS, MICROTILE_COLUMNS, 2, 2)

@@ -14,6 +14,11 @@ from gemmgen.targets import Target
 
 _VECTOR_ELEMENTS = 4  # the most that a thread loads at once
 _UNROLLED_PRODUCTS = 1024  # more in the inner loop would outgrow the instruction cache
+_TRANSPOSED_SQUARE = 32  # lines, and values of each, that a warp transposes at a time
+_MIDDLING_THREAD_TILE = 64  # results
+_MOST_TRANSPOSED_WARPS = 8  # more consumers would leave the transposing warps too few registers
+_THIN_COLUMNS = 8
+_THIN_THREAD_TILES = ((1, 1), (2, 1))  # a lane keeps 32 times as many sums
 _MAX_THREADS = base.MAX_WARPS * WARP
 _THREAD_TILES = ((8, 16), (16, 8), (8, 8), (8, 4), (4, 8), (4, 4), (4, 2), (2, 2), (2, 1), (1, 1))
 
@@ -35,7 +40,37 @@ class Simt(base.Family):
     def transposes(self, size: int) -> bool:
         return True
 
+    def transposed_in_stage(self, design: Design) -> tuple[bool, bool]:
+        """If an operand is read along K, a quarter of the products find two inputs in one register bank.
+
+        Transposing it pays from a middling thread tile on, or from half of that if both operands need it.
+        """
+        suits = (
+            design.has_producer
+            and not design.gather
+            and design.dtype.a == "fp32"
+            and design.tile[2] % _TRANSPOSED_SQUARE == 0
+            and math.prod(_own(design)) >= _MIDDLING_THREAD_TILE // (1 + all(design.k_major))
+            and math.prod(design.warps) <= _MOST_TRANSPOSED_WARPS
+        )
+        sides = zip(design.k_major, design.oriented(design.tile), strict=False)
+        left, right = (suits and along_k and extent % _TRANSPOSED_SQUARE == 0 for along_k, extent in sides)
+        return left, right
+
+    def lanes_share_k(self, design: Design) -> bool:
+        """That changes the order of a sum, which `batch_invariant` keeps the same for every tile."""
+        return (
+            design.dtype.a == "fp32"
+            and design.oriented(design.tile)[1] == _THIN_COLUMNS
+            and design.oriented(design.warps)[1] == 1
+            and design.oriented(_own(design)) in _THIN_THREAD_TILES
+            and design.tile[2] % (WARP * _VECTOR_ELEMENTS) == 0
+            and not design.batch_invariant
+        )
+
     def microtile(self, design: Design) -> Microtile:
+        if design.lanes_share_k:
+            return Microtile(WARP // _THIN_COLUMNS, _THIN_COLUMNS, 1, 1)
         sides = zip(design.tile, design.warps, _own(design), strict=False)
         lanes = design.oriented([size // (warps * own) for size, warps, own in sides])
         owns = zip(design.oriented(_own(design)), design.halves, strict=True)
@@ -43,14 +78,30 @@ class Simt(base.Family):
         return Microtile(lanes[0] * high, lanes[1] * wide, high, wide)
 
     def main_loop(self, design: Design, tiling: Tiling) -> base.MainLoop:
-        """The inner loop covers at least the 8 lines after which a swizzle repeats."""
+        """The inner loop covers at least the 8 lines after which a swizzle repeats.
+
+        Where tiles are shared, ptxas issues a middling thread tile's loads too late unless they come a depth
+        ahead. Other kernels gain nothing from that, and the largest would spill.
+        """
         most = _UNROLLED_PRODUCTS // math.prod(_own(design))
         fitting = [k for k in (16, 32) if design.tile[2] % k == 0 and k <= most]
-        return base.MainLoop(unrolled_depth=max(fitting, default=8))
+        loads_ahead = (
+            design.transposing_warps > 0
+            and design.transposed == design.k_major
+            and tiling.scheduler == "shared"
+            and math.prod(_own(design)) == _MIDDLING_THREAD_TILE
+        )
+        return base.MainLoop(loads_ahead=loads_ahead, unrolled_depth=max(fitting, default=8))
 
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
         owns, arithmetic = design.oriented(_own(design)), design.arithmetic
-        step = sum(own * (arithmetic.depth if x else 1) for own, x in zip(owns, design.k_major, strict=True))
+        if design.lanes_share_k:
+            more_sums, lines = owns[0] * (WARP - 1), owns[0] * WARP // _THIN_COLUMNS + _THIN_COLUMNS
+            return more_sums + lines, more_sums + lines * arithmetic.depth
+        sides = zip(owns, design.k_major, design.transposed, strict=True)
+        step = sum(
+            own * (arithmetic.depth if along_k and not turned else 1) for own, along_k, turned in sides
+        )
         return sum(owns) * arithmetic.words, step * arithmetic.words
 
     def check_tile(self, design: Design) -> Objections:
@@ -67,17 +118,22 @@ class Simt(base.Family):
         owns = [schedule.thread_tile] if schedule.thread_tile else list(map(design.oriented, _THREAD_TILES))
         owns.sort(key=lambda own: abs(math.log(m * own[1] / (n * own[0]))))  # by the tile's proportions
         owns.sort(key=lambda own: abs(math.log(m * n / (own[0] * own[1] * self.usual_threads(m * n)))))
-        options = [
-            replace(design, thread_tile=own, warps=schedule.warps or warps)
-            for own in owns
-            for warps in _warps_covering(m // own[0], n // own[1])[:1]
-        ]
+        options: list[Design] = []
+        for own in owns:
+            coverings = _warps_covering(m // own[0], n // own[1])
+            ways = [replace(design, thread_tile=own, warps=schedule.warps or warps) for warps in coverings]
+            options += sorted(ways, key=_keeps_lanes_apart)[:1]
+        options.sort(key=_keeps_lanes_apart)
         return options or [replace(design, thread_tile=owns[0], warps=schedule.warps or (1, 1))]
 
 
 def _own(design: Design) -> tuple[int, int]:
     assert design.thread_tile
     return design.thread_tile
+
+
+def _keeps_lanes_apart(design: Design) -> bool:
+    return not design.lanes_share_k
 
 
 def _warps_covering(down: int, across: int) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ struct Packed {
 class Writer {
   // RUN of a thread's values are adjacent in memory. In the microtile they are GAP apart.
   static constexpr int RUN =
-      OUT_TRANSPOSED ? (Left::K_MAJOR ? 1 : MICROTILE_HIGH) : (Right::K_MAJOR ? 1 : MICROTILE_WIDE);
+      OUT_TRANSPOSED ? (Left::READ_ALONG_K ? 1 : MICROTILE_HIGH) : (Right::READ_ALONG_K ? 1 : MICROTILE_WIDE);
   static constexpr int GAP = OUT_TRANSPOSED ? MICROTILE_WIDE : 1;
 
  public:

@@ -3,6 +3,9 @@ DEVICE u32 barrier(u32 array, u32 index) { return shared(array + 8 * index); }
 // A stage is full when its loads have landed, and empty when every warp that they would overwrite has read it.
 DEVICE u32 full(Stage stage) { return barrier(FULL_BARRIERS, stage.index); }
 DEVICE u32 empty(Stage stage) { return barrier(EMPTY_BARRIERS, stage.index); }
+{% if design.transposing_warps %}
+DEVICE u32 transposed(Stage stage) { return barrier(TRANSPOSED_BARRIERS, stage.index); }
+{% endif %}
 
 {% if tiling.multicast %}
 // Tells the blocks that load into this one, which are those in its row and column of the cluster. A lane tells each.
@@ -40,6 +43,9 @@ DEVICE void init_barriers() {
   for (u32 stage = 0; stage < STAGES; ++stage) {
     ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather }});
     ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS - 1));
+{% if design.transposing_warps %}
+    ptx::init_barrier(barrier(TRANSPOSED_BARRIERS, stage), TRANSPOSING_WARPS);
+{% endif %}
   }
 {% if tiling.teams > 1 %}
   for (u32 group = 0; group < 2; ++group) ptx::init_barrier(barrier(ORDER_BARRIERS, group), TILE_WARPS);

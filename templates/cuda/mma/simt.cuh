@@ -3,26 +3,40 @@
 template <typename Tile, typename Element, int MICROTILES, int EXTENT, int OWN>
 struct OperandFragment {
   static constexpr int LANES = EXTENT / OWN;
+  using Run = Vector<Element, Tile::READ_ALONG_K ? MMA_K : OWN>;
   Sum values[MICROTILES * OWN][MMA_K];
 
-  DEVICE static int in_microtile(u32 index, int i) { return Tile::K_MAJOR ? i * LANES + index : index * OWN + i; }
+  DEVICE static int in_microtile(u32 index, int i) { return Tile::READ_ALONG_K ? i * LANES + index : index * OWN + i; }
 
-  // Makes values[...][k % MMA_K] hold depth `block + k`, of which only `block` is unknown at compile time.
+  // Reads the run at position `first + further` and depth `block + k`. As much as possible of `further` and `k`, which
+  // are known at compile time, goes into the load's constant offset.
+  DEVICE static Run read(u32 tile, u32 first, u32 further, u32 block, int k) {
+    if constexpr (Tile::READ_ALONG_K) {
+      const u32 address = tile + swizzled_offset<Tile>(first + further % 8, block + k);
+      return ptx::load_shared<Run>(address, tile_offset<Tile>(further / 8 * 8, 0));
+{% if design.transposing_warps %}
+    } else if constexpr (Tile::K_MAJOR) {  // position and depth have changed places within each square
+      const u32 near = first + further % 32;
+      const u32 address =
+          tile + tile_offset<Tile>(near / 32 * 32, near % 32) + tile_offset<Tile>(block % 32, block / 32 * 32);
+      return ptx::load_shared<Run>(address, tile_offset<Tile>(further / 32 * 32 + k, 0));
+{% endif %}
+    } else {
+      return ptx::load_shared<Run>(tile + block * Tile::LINE_BYTES + first * sizeof(Input), tile_offset<Tile>(further, k));
+    }
+  }
+
+  // Makes values[...][k % MMA_K] hold depth `block + k`.
   DEVICE void load(Stage stage, u32 start, u32 index, u32 block, int k) {
-    using Run = Vector<Element, Tile::K_MAJOR ? MMA_K : OWN>;
     const int step = k % MMA_K;
-    if (Tile::K_MAJOR && step > 0) return;
+    if (Tile::READ_ALONG_K && step > 0) return;
 #pragma unroll
-    for (int i = 0; i < MICROTILES * OWN; i += Tile::K_MAJOR ? 1 : OWN) {
-      // Only what the swizzle depends on goes into the address; the rest is a constant offset.
-      const u32 first = start + in_microtile(index, 0), further = i / OWN * EXTENT + in_microtile(0, i % OWN);
-      const u32 address = Tile::K_MAJOR ? swizzled_offset<Tile>(first + further % 8, block + k)
-                                        : block * Tile::LINE_BYTES + first * sizeof(Input);
-      const u32 offset = Tile::K_MAJOR ? further / 8 * 8 * Tile::LINE_BYTES : tile_offset<Tile>(further, k);
-      const Run run = ptx::load_shared<Run>(stage.address<Tile>() + address, offset);
+    for (int i = 0; i < MICROTILES * OWN; i += Tile::READ_ALONG_K ? 1 : OWN) {
+      const u32 further = i / OWN * EXTENT + in_microtile(0, i % OWN);
+      const Run run = read(stage.address<Tile>(), start + in_microtile(index, 0), further, block, k);
 #pragma unroll
       for (int j = 0; j < sizeof(Run) / sizeof(Input); ++j)
-        (Tile::K_MAJOR ? values[i][j] : values[i + j][step]) = widen(run.at[j]);
+        (Tile::READ_ALONG_K ? values[i][j] : values[i + j][step]) = widen(run.at[j]);
     }
   }
 };
@@ -61,13 +75,24 @@ class Accumulator : public Sums {
     pipeline.issue_copies(0, 1);
     LeftOperand left;
     RightOperand right;
+{% if main_loop.loads_ahead %}
+    left.load(stage, warp.row(0), lane_down(), 0, 0);
+    right.load(stage, warp.column(), lane_across(), 0, 0);
+{% endif %}
 #pragma unroll 1
     for (u32 start = 0; start < TILE_K; start += UNROLLED_K)
 #pragma unroll
       for (int k = 0; k < UNROLLED_K; ++k) {
         const int step = k % MMA_K;
+{% if main_loop.loads_ahead %}
+        // These are the next depth's values. After the last they are the first's again, which go unused.
+        const u32 block = k + 1 < UNROLLED_K ? start : (start + UNROLLED_K) % TILE_K;
+        left.load(stage, warp.row(0), lane_down(), block, (k + 1) % UNROLLED_K);
+        right.load(stage, warp.column(), lane_across(), block, (k + 1) % UNROLLED_K);
+{% else %}
         left.load(stage, warp.row(0), lane_down(), start, k);
         right.load(stage, warp.column(), lane_across(), start, k);
+{% endif %}
         // Back and forth, so that each product shares an operand with the last, and reads one register less.
 #pragma unroll
         for (int column = 0; column < COLUMNS; ++column)
