@@ -29,6 +29,7 @@ inline void grow_registers() { machine::set_registers(COUNT, true); }
 template <int COUNT>
 inline void shrink_registers() { machine::set_registers(COUNT, false); }
 inline void let_next_kernel_start() {}
+inline void prefetch_global(const void*) {}
 
 template <typename T>
 inline T load_global(const T* address) { return *static_cast<T*>(machine::global(address, sizeof(T))); }

@@ -34,6 +34,7 @@ template <typename T>
 DEVICE T load_global(const T* address) { return *address; }
 template <typename T>
 DEVICE void store_global(T* address, T value) { *address = value; }
+DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
 
 // Bypasses L1, which does not see other SMs' writes.
 DEVICE Chunk load_coherent(const Chunk* address) {

@@ -8,12 +8,21 @@ DEVICE void rearrange(const T* source, i64 ld, i64 step, i64 batch_stride, int l
   const auto slot = [](u32 line, u32 at) { return shared(line * (SQUARE * sizeof(T) + PADDING) + at * sizeof(T)); };
   const u32 across = (length - 1) / SQUARE + 1, down = (lines - 1) / SQUARE + 1;
   const bool flipped = step != 1;
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
 
   for (u64 square = ptx::block_index(); square < u64(across) * down * batches; square += ptx::block_count()) {
     const i64 row = square / across, batch = batches > 1 ? row / down : 0;
     const int first_line = (row - batch * down) * SQUARE, start = (square - row * across) * SQUARE;
+
+    if (square == ptx::block_index()) {
+      // The first square reaches L2 while the previous kernel ends. A thread asks for a cache line's worth of it.
+      constexpr int PER_THREAD = 128 / sizeof(T);
+      const int near = ptx::thread_index() / SQUARE * PER_THREAD, far = ptx::thread_index() % SQUARE;
+      const int line = first_line + (flipped ? near : far), at = start + (flipped ? far : near);
+      if (STARTS_EARLY && near < SQUARE && line < lines && at < length)
+        ptx::prefetch_global(source + batch * batch_stride + line * ld + at * step);
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();
+    }
 
     constexpr int STRIDE = REPACK_THREADS / SQUARE, PASSES = SQUARE / STRIDE;
     const int fast = ptx::thread_index() % SQUARE, slow = ptx::thread_index() / SQUARE;
