@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from gemmgen.dtypes import DTYPES
-from gemmgen.language.schedule import Layout, Schedule
+from gemmgen.language.schedule import Schedule
 from gemmgen.language.tree import BLOCKS
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.memory import MAX_BOX
@@ -156,22 +156,28 @@ _QUANTIZED_MMA_SYNC = tuple(
 _WHOLE_BLOCKS = _synchronous((), _tiles(64, 64, 256) + _tiles(32, 64, 256) + _tiles(32, 32, 256), ())
 
 
-def _simt(layout: Layout) -> tuple[OutlineSet, ...]:
+def _simt(schedule: Schedule) -> tuple[OutlineSet, ...]:
     """ptxas keeps a thread's 128 sums off their operands' register banks only in some arrangements.
 
     An operand that is read along K must take the longer side. If both are, it manages only 64 sums.
+    With fp32, a producer's spare warps transpose such operands, unless they gather.
     """
+    is_fp32 = schedule.dtype.a == "fp32"
     largest = {("row", "row"): _tiles(256, 64, 128), ("row", "col"): ()}.get(
-        (layout.a, layout.b), _tiles(128, 64, 256)
+        (schedule.layout.a, schedule.layout.b), _tiles(128, 64, 256)
     )
-    return _synchronous(
-        largest + _tiles(128, 64, 128) + _tiles(128, 32, 128) + _tiles(128, 16, 128),
-        _tiles(128, 64, 64)
-        + _tiles(64, 64, 64)
-        + _tiles(64, 32, 64)
-        + _tiles(32, 64, 32)
-        + _tiles(16, 32, 16),
-        _tiles(128, 64, 8, 16),
+    with_producer = _tiles(128, 64, 256) + _tiles(64, 64, 256) if is_fp32 and not schedule.gather else largest
+    large = _tiles(128, 64, 128) + _tiles(128, 32, 128) + _tiles(128, 16, 128)
+    small = _tiles(128, 64, 64) + _tiles(64, 64, 64) + _tiles(64, 32, 64)
+    small += _tiles(32, 64, 32) + _tiles(16, 32, 16)
+    thin = _tiles(128, 64, 8, 16)
+    if is_fp32 and not schedule.batch_invariant:  # the lanes of these tiles share K
+        thin += _tiles(32, 512, 8) + _tiles(16, 512, 8)
+    return tuple(
+        each
+        for kind, tiles in (("cooperative", with_producer), ("none", largest))
+        for each in _synchronous(tiles + large, small, thin)
+        if each.warp_specialization == kind
     )
 
 
@@ -182,7 +188,7 @@ def _sets(schedule: Schedule) -> tuple[OutlineSet, ...]:
     if family.is_asynchronous:
         usual = _PROMOTED if arithmetic_of(schedule).promotion else _WGMMA
         return usual + _WIDE if schedule.grouped or schedule.epilogue.is_gated else usual
-    sets = _MMA_SYNC if family.uses_tensor_cores else _simt(schedule.layout)
+    sets = _MMA_SYNC if family.uses_tensor_cores else _simt(schedule)
     if schedule.quantization:
         sets = _QUANTIZED_MMA_SYNC
     elif schedule.epilogue.is_gated and max(BLOCKS) in schedule.epilogue.blocks:
