@@ -12,7 +12,9 @@ from gemmgen.completion.outlines import outlines
 from gemmgen.completion.ranking import contenders, predict
 from gemmgen.completion.regions import Posed, token_axis
 from gemmgen.lowering.design import Design
+from gemmgen.lowering.tiling import MMA_ROWS, ceil_div
 from gemmgen.model.table import Numbers, Table
+from gemmgen.model.waves import oriented
 
 MENU_SIZE = 12
 # The token counts that a menu is chosen for. So is N, since many products are square.
@@ -22,6 +24,7 @@ _DEEP_COUNTS = (32768, 131072, 1048576)  # for K alone, whose length decides how
 _GROUPED_COUNTS = (32768, 65536, 131072, 262144, 1048576)  # which many groups share
 _TALL_COUNTS = (65536, 524288)  # a narrow layer may take every pixel of a batch
 _ROUND_SHARE = 5.0  # callers pad to powers of two
+_SHORTEST_SLICED = 512
 _RUN = 250  # consecutive counts that are predicted together
 _MOST_FORESEEN = 16384
 _LEAST_GAIN = 0.02  # in summed regret, for which a further kernel is worth compiling
@@ -65,6 +68,16 @@ def _counts(workload: Posed, m: int | None) -> list[int]:
     return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *further]
 
 
+def _is_plausible(table: Table, workload: Posed, m: int | None) -> Numbers:
+    """Rules out tiles far beyond a small matrix, and slices of a short K, whose predictions would take time."""
+    tiles, clusters = oriented(table, (table.rows, table.columns)), oriented(table, (table.down, table.across))
+    fits = (table.slices + table.is_streamed == 1) | (m is not None or workload.k >= _SHORTEST_SLICED)
+    for size, tile, cluster in zip((m, workload.n), tiles, clusters, strict=True):
+        if size:
+            fits &= (tile < 2 * size + MMA_ROWS) & (tile * (cluster - 1) < size)
+    return np.asarray(fits[:, 0])
+
+
 def _menu(workload: Posed, m: int | None = None) -> list[int]:
     """Chooses the few outlines that serve every token count, so that a changing one soon stops compiling.
 
@@ -77,7 +90,8 @@ def _menu(workload: Posed, m: int | None = None) -> list[int]:
         field.lower(indices)
         return bool(field.is_sound[indices].all() and (field.stages[indices] == assumed[indices]).all())
 
-    while (usable := np.flatnonzero(field.is_sound)).size:
+    is_plausible = _is_plausible(field.bounds, workload, m) if workload.region else True
+    while (usable := np.flatnonzero(field.is_sound & is_plausible)).size:
         if stale := usable[field.stages[usable] != assumed[usable]].tolist():
             table = field.table(stale)
             times[stale], assumed[stale] = _predict(table, workload, m, counts), table.stages[:, 0]
@@ -95,23 +109,30 @@ class Menu:
     def __init__(self, workload: Posed, m: int | None, outlines: list[int]) -> None:
         self._workload, self._m, self._outlines = workload, m, outlines
         self._table = contenders(workload.schedule, workload.region).table(outlines)
+        self._first: tuple[int, int] | None = None  # a count, and its place
         self._runs: dict[int, bytes] = {}
 
     def _places(self, counts: Sequence[int]) -> bytes:
         """Returns, for each count, the place in the menu of its fastest outline."""
         return bytes(_predict(self._table, self._workload, self._m, counts).argmin(axis=0).tolist())
 
+    def _run(self, run: int) -> bytes:
+        if run not in self._runs:  # a whole run costs only as much as a few counts
+            self._runs[run] = self._places(range(run * _RUN + 1, (run + 1) * _RUN + 1))
+        return self._runs[run]
+
     def pick(self, tokens: int) -> int:
         """Returns an index into the schedule's outlines."""
+        self._first = self._first or (tokens, self._places([tokens])[0])
+        if tokens == self._first[0]:  # many weights see no other
+            return self._outlines[self._first[1]]
         run, place = divmod(tokens - 1, _RUN)
-        if run not in self._runs:  # a whole run costs little more than one count
-            self._runs[run] = self._places(range(run * _RUN + 1, (run + 1) * _RUN + 1))
-        return self._outlines[self._runs[run][place]]
+        return self._outlines[self._run(run)[place]]
 
     def foresee(self, tokens: int) -> None:
         """Makes now the picks that counts of up to twice as many tokens would have to wait for."""
-        for count in range(1, min(2 * tokens, _MOST_FORESEEN) + 1, _RUN):
-            self.pick(count)
+        for run in range(ceil_div(min(2 * tokens, _MOST_FORESEEN), _RUN)):
+            self._run(run)
 
     def neighbours(self, tokens: int) -> dict[int, float]:
         """Returns, for each outline, a count near `tokens` that picks it, and by what factor that differs."""

@@ -65,13 +65,13 @@ class Contenders:
         known = set(usual)
         further = [outline for outline in outlines_in(schedule, region) if outline not in known]
         self._schedule, self.outlines = schedule, (*usual, *further)
-        self._table = tabulate(schedule, self.outlines)
-        self.stages = self._table.stages[:, 0].copy()  # an upper bound, until the outline is lowered
+        self.bounds = tabulate(schedule, self.outlines)
+        self.stages = self.bounds.stages[:, 0].copy()  # an upper bound, until the outline is lowered
         self.is_sound = np.ones(len(self.outlines), bool)  # not known to be illegal or likely to spill
         self._lowered: set[int] = set()
 
     def table(self, indices: Sequence[int]) -> Table:
-        return self._table._replace(stages=self.stages[:, np.newaxis]).take(indices)
+        return self.bounds._replace(stages=self.stages[:, np.newaxis]).take(indices)
 
     def lower(self, indices: Iterable[int]) -> None:
         for index in set(indices) - self._lowered:
@@ -82,7 +82,7 @@ class Contenders:
     def in_order(self, workload: Workload, m: int) -> Iterator[tuple[Outline, float]]:
         """Yields every outline and its nanoseconds, the fastest first. Some may be unsound."""
         size = np.array([[m]], dtype=np.float64)
-        bounds = predict(self._table, workload, size)[:, 0]
+        bounds = predict(self.bounds, workload, size)[:, 0]
         waiting, step = np.argsort(bounds, kind="stable").tolist(), _FIRST_BATCH
         timed: list[tuple[float, int]] = []
         while waiting:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gemmgen.completion.outlines import OutlineSet, Region
 from gemmgen.completion.sizes import Sizes
 from gemmgen.dtypes import DTYPES
-from gemmgen.language.fields import FIELDS
+from gemmgen.language.fields import VARYING_FIELDS
 from gemmgen.language.schedule import DEFAULT_LOAD_BYTES, Schedule
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.families.mma_sync import MmaSync
@@ -22,9 +22,7 @@ from gemmgen.lowering.tiling import CHUNK, ceil_div
 from gemmgen.model.workload import Workload
 from gemmgen.targets import Gpu
 
-_STRUCTURE = [
-    x for x, field in FIELDS.items() if field.varies and x not in ("shape", "alignment", "max_sms", "backend")
-]
+_STRUCTURE = [name for name in VARYING_FIELDS if name not in ("shape", "alignment", "max_sms", "backend")]
 _NARROW, _MIDDLING, _DEEP = 128, 1536, 2048  # sizes
 _MOST_SLICES = 8  # that one warp adds up faster than a kernel of its own
 _QUAD_REACH = 0.91  # the share of the SMs that clusters of four can occupy
