@@ -27,3 +27,17 @@ def test_scope_follows_the_cluster(cluster):
         for text in (source, source.replace(">= 1208", ">= 9999"))
     )
     assert scoped == unscoped
+
+
+def test_a_sum_in_a_cluster_fences_only_shared_memory():
+    if nvrtc.nvrtc_version(HOPPER) < (12, 8):
+        pytest.skip("needs NVRTC 12.8")
+    fields = {"dtype": "bf16", "tile": [64, 16, 64], "split_k": 2, "warp_specialization": "cooperative"}
+    (plan,) = lower(complete(read_schedule(fields)))
+    assert plan.structure.tiling.reduction == "cluster"
+    source = render_source(plan).text
+    fences = [
+        "MEMBAR.ALL.GPU" in disassemble(nvrtc.compile_source(text, HOPPER).cubin)
+        for text in (source, source.replace(">= 1208", ">= 9999"))
+    ]
+    assert fences == [False, True]

@@ -24,6 +24,8 @@ inline u32 count_lanes(bool holds) { return sum_lanes(holds); }
 template <int ID, int COUNT>
 inline void sync_threads() { machine::sync_threads(ID, COUNT); }
 inline void cluster_arrive_relaxed() { cluster_arrive(); }
+inline void cluster_arrive_after_writes() { cluster_arrive(); }
+inline void cluster_arrive_after_reads() { cluster_arrive(); }
 template <int COUNT>
 inline void grow_registers() { machine::set_registers(COUNT, true); }
 template <int COUNT>

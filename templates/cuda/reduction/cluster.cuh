@@ -11,14 +11,14 @@ DEVICE bool combine(const Arguments& args, Sums& acc, const Work& work, Warp war
   ptx::sync_threads<1, CONSUMER_WARPS * 32>();  // no MMA reads the ring any more
   if (has_results(args, work, warp) && !(owner && starts_from_registers(rank_k())))
     write_partial(acc, [&](int chunk, Chunk sums) { ptx::store_shared(partial + chunk * sizeof(Chunk), sums); });
-  ptx::cluster_arrive();
+  ptx::cluster_arrive_after_writes();
   ptx::cluster_wait();
   if (owner)
     sum_partials(acc, rank_k(), CLUSTER_K, [&](u32 part, int chunk) {
       return ptx::load_peer(partial + chunk * sizeof(Chunk),
                             rank() + (part - rank_k()) * CLUSTER_DOWN * CLUSTER_ACROSS);
     });
-  ptx::cluster_arrive();  // awaited before the block exits, since peers read its shared memory
+  ptx::cluster_arrive_after_reads();  // awaited before the block exits, since peers read its shared memory
   return owner;
 }
 
