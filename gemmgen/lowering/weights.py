@@ -12,6 +12,7 @@ BOX_ALIGNMENT = 128  # bytes, of where TMA writes
 MAP_TYPE = "fp64"  # TMA only moves the bytes, and a box holds more of them as wide elements
 PREFETCH_BYTES = 65_536  # of each block
 PACKING_THREADS = 256
+_ROW_LANES = 4  # that hold parts of the same row of a fragment
 _GROUP_REGISTERS = 3  # the most that a Decoder holds
 # With this, bf16 holds the factors of scales up to 2^27, and the weights and sums down to 2^-94.
 _SUBNORMAL_SHRINKAGE = 32
@@ -40,6 +41,11 @@ class WeightTile:
     @property
     def scales_sums(self) -> bool:
         return bool(self.shrinkage or self.quantization.global_scale_bytes)
+
+    @property
+    def converters(self) -> int:
+        """Counts the lanes of a row that take turns to convert its scales. That pays for 8-bit floats."""
+        return min(self.records, _ROW_LANES) if DTYPES[self.quantization.scale_dtype].size == 1 else 1
 
     @property
     def box_strips(self) -> int:
@@ -75,7 +81,7 @@ class WeightTile:
         """A thread holds a K block's codes and records for each of its fragments, and one group decoded."""
         zero_points = self.quantization.zero_points
         record = ceil_div(2 * DTYPES[self.quantization.scale_dtype].size, 4) + zero_points
-        return 4 * self.slices + self.records * record + _GROUP_REGISTERS
+        return 4 * self.slices + self.records // self.converters * record + _GROUP_REGISTERS
 
     def table(self, dtype: str, byte: int) -> tuple[int, ...]:
         """Returns one byte of each code's value as a 16-bit float, four to a word."""

@@ -7,6 +7,8 @@
 class Weights {
   static constexpr int SLOTS = 16 / CODE_BITS;  // pairs in a word
   static constexpr int GROUP_STEPS = TILE_K / MMA_K / Left::RECORDS;
+  // The four lanes of a row need the same scales. CONVERTERS of them take the groups in turn, and share the results.
+  static constexpr int CONVERTERS = {{ weight.converters }}, OWN_RECORDS = Left::RECORDS / CONVERTERS;
 
   // These belong to a group, and to the thread's two rows of a fragment.
   struct Record {
@@ -17,7 +19,7 @@ class Weights {
   };
 
   Chunk codes[FRAGMENTS][Left::SLICES];
-  Record records[FRAGMENTS][Left::RECORDS];
+  Record records[FRAGMENTS][OWN_RECORDS];
   Decoder decoders[FRAGMENTS];
 
   DEVICE static u32 scales_of(const Record& record) {
@@ -45,16 +47,16 @@ class Weights {
       const u32 strip = u32(warp.row(fragment)) / STRIP_ROWS;
 {% endif %}
       const u32 own_codes = stage.address<Left>() + Left::codes_of(strip) + lane() * sizeof(Chunk);
-      const u32 first_record = stage.address<Left>() + Left::records_of(strip);
+      const u32 first_record = stage.address<Left>() + Left::records_of(strip) + lane() % CONVERTERS * RECORD_BYTES;
 #pragma unroll
       for (int i = 0; i < Left::SLICES; ++i) codes[fragment][i] = ptx::load_shared<Chunk>(own_codes, i * 32 * sizeof(Chunk));
 #pragma unroll
-      for (int i = 0; i < Left::RECORDS; ++i) {
+      for (int i = 0; i < OWN_RECORDS; ++i) {
         using Scales = decltype(Record::scales);
         Record& record = records[fragment][i];
-        record.scales = ptx::load_shared<Scales>(first_record + lane() / 4 * sizeof(Scales), i * RECORD_BYTES);
+        record.scales = ptx::load_shared<Scales>(first_record + lane() / 4 * sizeof(Scales), i * CONVERTERS * RECORD_BYTES);
 {% if quantization.zero_points %}
-        record.zero_points = ptx::load_shared<u16>(first_record + lane() / 4 * 2, i * RECORD_BYTES + 8 * sizeof(Scales));
+        record.zero_points = ptx::load_shared<u16>(first_record + lane() / 4 * 2, i * CONVERTERS * RECORD_BYTES + 8 * sizeof(Scales));
 {% endif %}
       }
     }
@@ -62,8 +64,14 @@ class Weights {
 
   // A fragment's steps along K must come in order. Its even registers belong to one row, and its odd ones to the other.
   DEVICE void decode(int fragment, int step, u32 (&operand)[4]) {
-    const Record& record = records[fragment][step / GROUP_STEPS];
-    if (step % GROUP_STEPS == 0) decoders[fragment].begin_group(scales_of(record){{ ", record.zero_points" if quantization.zero_points }});
+    const int group = step / GROUP_STEPS;
+    const Record& record = records[fragment][group / CONVERTERS];
+    if (step % GROUP_STEPS == 0) {
+      decoders[fragment].begin_group(scales_of(record){{ ", record.zero_points" if quantization.zero_points }});
+{% if weight.converters > 1 %}
+      decoders[fragment].scales = ptx::shuffle_within<CONVERTERS>(decoders[fragment].scales, group % CONVERTERS);
+{% endif %}
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pair = step * 4 + i, word = pair / SLOTS;
