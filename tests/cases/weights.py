@@ -44,6 +44,7 @@ USUAL = {
     "nf4 on ampere": on_ampere("nf4", epilogue=GATE, stages=3),
 }
 SCHEDULES = USUAL | {
+    "int4 three warpgroups": split(4, tile="32x192x128"),
     "int4 large": weighted(tile="256x128x64"),
     "int4 balanced": weighted(tile="256x128x64", cluster="1x2", scheduler="balanced"),
     "int4 two fragments": weighted(a="fp16", tile="128x256x64", warps="1x8", group_size=64),
@@ -60,6 +61,7 @@ SCHEDULES = USUAL | {
     "e4m3": weighted("e4m3", scales="fp32"),
     "e4m3 fp16": weighted("e4m3", "fp16", group_size=WHOLE_ROWS),
     "mxfp4": weighted("mxfp4", tile="16x128x256", grouped=True, epilogue=GATE),
+    "mxfp4 shallow": weighted("mxfp4", tile="16x64x64"),
     "mxfp4 fp16": weighted("mxfp4", "fp16"),
     "nvfp4": split(3, b="nvfp4", tile="16x48x256"),
     "nf4": weighted("nf4", tile="16x128x256"),

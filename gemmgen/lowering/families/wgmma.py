@@ -96,6 +96,8 @@ def _decoded_steps(design: Design, tiling: Tiling) -> int:
     """
     is_crowded = tiling.accumulators <= _FEW_SUMS and tiling.consumer_warps > GROUP_WARPS * tiling.fragments
     most = (2 if is_crowded or tiling.accumulators > _MANY_SUMS else 4) // tiling.fragments
+    if tiling.consumer_warps == 3 * GROUP_WARPS and _FEW_SUMS // 4 < tiling.accumulators <= _FEW_SUMS // 2:
+        most = 1  # or the block would take just over half the registers, and keep the next kernel's out
     return max(1, min(most, design.tile[2] // (2 * design.arithmetic.depth)))
 
 
