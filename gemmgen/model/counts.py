@@ -29,10 +29,11 @@ _FOLDS = {"sum": 2, "max": 2, "min": 2, "logsumexp": 10, "argmax": 4, "argmin": 
 _DECODING = {
     "subnormal": {4: 14, 8: 17},
     "integer": {4: 20, 8: 24},
-    "float": {4: 28, 8: 36},
+    "float": {4: 23, 8: 36},
     "table": {4: 41},
 }
-_LEAST_DECODING = 22  # the model was fitted to a loop of so many, and credits no shorter one
+# The model credits no shorter loop than it was fitted to. The deepest K block shares out the loop's overhead.
+_LEAST_DECODING, _LEAST_DEEP_DECODING, _DEEP = 22, 19, 256
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
 _GATHER = 6  # operations for each element
 _GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
@@ -194,7 +195,8 @@ def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: s
     """Each wgmma across decodes the weights anew."""
     instructions = _DECODING[choose_decoder(quantization, input_type)[0]][quantization.weight_format.bits]
     operands = rows / MMA_ROWS * t.depth * (DTYPES[input_type].size / MMA_BYTES) * t.cuts
-    return np.asarray(operands * max(instructions, _LEAST_DECODING))
+    least = np.where(t.depth >= _DEEP, _LEAST_DEEP_DECODING, _LEAST_DECODING)
+    return np.asarray(operands * np.maximum(instructions, least))
 
 
 def _sharers(t: Table, grid: Grid) -> Numbers:
