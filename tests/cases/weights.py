@@ -38,13 +38,13 @@ def on_ampere(b="int4", **fields):
 # The emulator runs these by default. Between them they have each decoder, loader and family.
 USUAL = {
     "int4": split(2, tile="8x128x256"),
+    "int4 three warpgroups": split(4, tile="32x192x128"),
     "int4 wide": weighted(tile="72x112x64", cluster="1x2", scales="fp16", group_size=32, zero_points=True),
     "int8 experts": weighted("int8", grouped=True, gather="a", group_size=256, zero_points=True),
     "nvfp4 gated": weighted("nvfp4", "fp16", epilogue=GATE, tile="24x128x64"),
     "nf4 on ampere": on_ampere("nf4", epilogue=GATE, stages=3),
 }
 SCHEDULES = USUAL | {
-    "int4 three warpgroups": split(4, tile="32x192x128"),
     "int4 large": weighted(tile="256x128x64"),
     "int4 balanced": weighted(tile="256x128x64", cluster="1x2", scheduler="balanced"),
     "int4 two fragments": weighted(a="fp16", tile="128x256x64", warps="1x8", group_size=64),
