@@ -38,6 +38,7 @@ def on_ampere(b="int4", **fields):
 # The emulator runs these by default. Between them they have each decoder, loader and family.
 USUAL = {
     "int4": split(2, tile="8x128x256"),
+    "int4 three warpgroups": split(4, tile="32x192x128"),
     "int4 wide": weighted(tile="72x112x64", cluster="1x2", scales="fp16", group_size=32, zero_points=True),
     "int8 experts": weighted("int8", grouped=True, gather="a", group_size=256, zero_points=True),
     "nvfp4 gated": weighted("nvfp4", "fp16", epilogue=GATE, tile="24x128x64"),
@@ -60,6 +61,7 @@ SCHEDULES = USUAL | {
     "e4m3": weighted("e4m3", scales="fp32"),
     "e4m3 fp16": weighted("e4m3", "fp16", group_size=WHOLE_ROWS),
     "mxfp4": weighted("mxfp4", tile="16x128x256", grouped=True, epilogue=GATE),
+    "mxfp4 shallow": weighted("mxfp4", tile="16x64x64"),
     "mxfp4 fp16": weighted("mxfp4", "fp16"),
     "nvfp4": split(3, b="nvfp4", tile="16x48x256"),
     "nf4": weighted("nf4", tile="16x128x256"),
