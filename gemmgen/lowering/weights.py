@@ -14,8 +14,8 @@ PREFETCH_BYTES = 65_536  # of each block
 PACKING_THREADS = 256
 _ROW_LANES = 4  # that hold parts of the same row of a fragment
 _GROUP_REGISTERS = 3  # the most that a Decoder holds
-# With this, bf16 holds the factors of scales up to 2^27 (2^33 for E2M1), and the sums down to 2^-94.
-_BF16_SHRINKAGE = 32
+# With this, bf16 holds the factors of scales up to 2^27, and the weights and sums down to 2^-94.
+_SUBNORMAL_SHRINKAGE = 32
 _E4M3_SHRINKAGE = {"bf16": 8, "fp16": 7}  # the least with which the largest scale makes up for E2M1's bias
 FRAGMENT_REGISTERS = 4  # that hold the left operand of one MMA
 
@@ -104,9 +104,7 @@ def choose_decoder(quantization: Quantization, input_type: str) -> tuple[str, in
     format = quantization.weight_format
     if format.is_integer:
         is_fused = input_type == "bf16" and not quantization.zero_points
-        return ("subnormal", _BF16_SHRINKAGE) if is_fused else ("integer", 0)
-    if quantization.scale_dtype == "e8m0" and input_type == "bf16":
-        return "float", _BF16_SHRINKAGE
+        return ("subnormal", _SUBNORMAL_SHRINKAGE) if is_fused else ("integer", 0)
     if format.exponent_bits:
         return "float", _E4M3_SHRINKAGE[input_type] if quantization.scale_dtype == "e4m3" else 0
     return "table", 0

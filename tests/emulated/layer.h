@@ -148,6 +148,10 @@ inline u32 mask_and_flip(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; 
 inline u32 choose_bits(u32 x, u32 y, u32 mask) { return (x & mask) | (y & ~mask); }
 inline u32 both_low(u32 pair) { return pair << 16 | pair % 0x10000; }
 inline u32 both_high(u32 pair) { return both_low(pair >> 16); }
+inline u32 max_bf16(u32 x, u32 y) {
+  const auto larger = [](u16 a, u16 b) -> u32 { return machine::widen(a, machine::BF16) > machine::widen(b, machine::BF16) ? a : b; };
+  return larger(x >> 16, y >> 16) << 16 | larger(x, y);
+}
 using machine::choose_bytes;
 inline u32 fma_fp16(u32 x, u32 y, u32 z) { return machine::fma_pairs(machine::FP16, x, y, z); }
 inline u32 fma_bf16(u32 x, u32 y, u32 z) { return machine::fma_pairs(machine::BF16, x, y, z); }

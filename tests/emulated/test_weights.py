@@ -44,12 +44,10 @@ def test_one_weight_serves_every_m_and_both_paths():
             np.testing.assert_array_equal(real(found), expected)
 
 
-@pytest.mark.parametrize(
-    ("exponent", "expected"), [(-127, 0), (-94, 2.0**-89), (33, 2.0**38), (34, np.inf), (128, np.nan)]
-)
-def test_the_ends_of_e8m0(exponent, expected):
-    weight = constant(1, 32, "mxfp4", 2, 127 + exponent, np.uint8, 32)
-    np.testing.assert_array_equal(real(matmul(np.ones((1, 32), bfloat16), weight.T)), [[expected]])
+def test_the_ends_of_e8m0():
+    x = np.full((1, 32), 2.0**100, bfloat16)
+    weights = (constant(1, 32, "mxfp4", 2, byte, np.uint8, 32) for byte in (0, 255))
+    np.testing.assert_array_equal([real(matmul(x, each.T))[0, 0] for each in weights], [2.0**-22, np.nan])
 
 
 def test_a_built_folder_takes_its_own_kind_of_weight(tmp_path):

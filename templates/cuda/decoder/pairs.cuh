@@ -24,10 +24,9 @@ DEVICE u32 e4m3_values(u32 word) {
 }
 {% if weight.quantization.scale_dtype == "e8m0" %}
 
-// Converts two e8m0 numbers to bf16, whose exponents they are. But 255 stands for NaN. 0 stands for 2^-127, and
-// becomes 0 here, as its weights would in any case.
+// Converts two e8m0 numbers to bf16, whose exponents they are. But 0 stands for 2^-127, and 255 for NaN.
 DEVICE u32 e8m0_values(u16 bytes) {
-  const u32 values = pair_of_bytes(bytes) << 7;
+  const u32 values = ptx::max_bf16(pair_of_bytes(bytes) << 7, twice(0x40));
   return ptx::fma_bf16(values, 0, values);
 }
 {% endif %}

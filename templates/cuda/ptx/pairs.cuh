@@ -40,6 +40,13 @@ DEVICE u32 fma_bf16(u32 x, u32 y, u32 z) {
   return result;
 }
 
+// Returns the greater of each two bf16 numbers.
+DEVICE u32 max_bf16(u32 x, u32 y) {
+  u32 result;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(x), "r"(y));
+  return result;
+}
+
 // Repeats a pair's low half. Written so, it costs nothing as an operand of a multiply-add.
 DEVICE u32 both_low(u32 pair) {
   u32 result;
