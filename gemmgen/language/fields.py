@@ -95,7 +95,7 @@ WIDTH_PAIR = Size("ab", 16, (4, 16))
 
 def parse_load_bytes(value: object) -> tuple[int, ...]:
     """Reads a width for A and one for B, or one for both."""
-    widths = (value, value) if LOAD_WIDTHS.find(value) else WIDTH_PAIR(value)
+    widths = (value, value) if isinstance(value, int) or LOAD_WIDTHS.find(value) else WIDTH_PAIR(value)
     return tuple(int(LOAD_WIDTHS(width)) for width in widths)
 
 

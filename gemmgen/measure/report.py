@@ -74,6 +74,7 @@ def describe_schedule(schedule: Mapping[str, Any] | None) -> str:
         "thread_tile" in schedule and "x".join(map(str, schedule["thread_tile"])) + " a thread",
         f"{schedule['stages']} stage" + "s" * (schedule["stages"] > 1),
         schedule.get("warp_specialization", "none") != "none" and schedule["warp_specialization"],
+        "load_bytes" in schedule and "loads of {} and {} B".format(*schedule["load_bytes"]),
         schedule["scheduler"] + (f" {schedule['split_k']}" if schedule.get("split_k", 1) > 1 else ""),
         math.prod(schedule.get("cluster", ())) > 1 and "cluster " + "x".join(map(str, schedule["cluster"])),
         schedule.get("swap_ab") and "swap_ab",

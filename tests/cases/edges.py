@@ -15,6 +15,7 @@ from gemmgen.runtime.context import on_device
 from gemmgen.runtime.views import numpy_dtype
 from tests.cases.arrays import GuardedArray, output
 from tests.cases.fused import FUSED_EDGES
+from tests.cases.narrow import NARROW_EDGES
 from tests.cases.numerics import NUMERIC_EDGES
 from tests.cases.pairs import INPUTS
 from tests.cases.problems import CaseProblem
@@ -229,6 +230,7 @@ EDGES = {
     },
     **{name: Edge(*edge) for name, edge in (NUMERIC_EDGES | FUSED_EDGES | REDUCING_EDGES).items()},
     **{name: Edge(*edge, large=True) for name, edge in LARGE_REDUCING_EDGES.items()},
+    **{name: Edge(*edge) for name, edge in NARROW_EDGES.items()},
     "last_of_a_vector": Edge(_wide("scales", cluster="2x1"), last_of_a_vector),
     **{
         f"{check.__name__}-{name}": Edge(_SUMS[name], check, large=check is same_bits_beside_a_rival)

@@ -79,6 +79,7 @@ STRUCTURES = {
     ),
     "simt_on_tma": structure("residual", "64x64x16", "cooperative", "split_k", **typed("fp32"), split_k=2),
     "copy_ring": structure("residual", "64x128x32", "none", "stream_k", arch="sm_80", stages=3),
+    "narrow_loads": structure("bias", "32x32x32", "none", "stream_k", mma="mma_sync", load_bytes=[2, 8]),
     "single_stage": structure(
         "bias", "64x64x16", "none", "persistent", **typed("tf32"), arch="sm_86", stages=1
     ),

@@ -125,21 +125,20 @@ def _alignment(design: Design) -> Objections:
 def _load_bytes(design: Design) -> Objections:
     if not design.load_bytes:
         return
-    if design.loader != "copy":
+    limits = [_narrowest_load(design, index) for index in range(2)]
+    legal = [max(width, least) for width, (least, _) in zip(design.load_bytes, limits, strict=True)]
+    for name, width, (least, cause) in zip("ab", design.load_bytes, limits, strict=True):
+        if width < least:
+            yield "load_bytes", f"{name} {cause}, so it takes at least {least} bytes; {legal} would work"
+            return
+    if design.alignment == "16" and min(design.load_bytes) < CHUNK:
+        yield (
+            "load_bytes",
+            "narrow loads gain nothing with alignment: 16; leave it out, or use alignment: any",
+        )
+    elif design.loader != "copy":
         cure = "warp_specialization: none" + " with mma: mma_sync" * design.family.is_asynchronous
         yield "load_bytes", f"is for threads' own loads, but TMA loads here; leave it out, or use {cure}"
-        return
-    if design.alignment == "16" and min(design.load_bytes) < CHUNK:
-        yield "load_bytes", "narrow loads gain nothing with alignment: 16; leave one of the two out"
-        return
-    legal, causes = list(design.load_bytes), []
-    for index, name in enumerate("ab"):
-        least, cause = _narrowest_load(design, index)
-        if legal[index] < least:
-            causes.append(f"{name} {cause}, so it takes at least {least} bytes")
-            legal[index] = least
-    if causes:
-        yield "load_bytes", f"{causes[0]}; {legal} would work"
 
 
 def _narrowest_load(design: Design, index: int) -> tuple[int, str]:
