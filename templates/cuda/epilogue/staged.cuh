@@ -6,14 +6,24 @@ class Writer {
   template <typename Unit, typename T>
   DEVICE static void copy(Buffer<T> buffer, T* target, i64 ld, i64 step, int lines, int length) {
     constexpr int UNITS = Buffer<T>::LINE_BYTES / sizeof(Unit), ACROSS = UNITS < 32 ? UNITS : 32, DOWN = 32 / ACROSS;
+{# Chunks go one at a time where TMA takes most of them, or where shared tiles leave no registers. #}
+{% set single_chunks = design.stores_by_tma or tiling.scheduler == "shared" %}
+    // Each lane has TOGETHER lines in flight.
+    constexpr int PASSES = Buffer<T>::LINES % DOWN{{ " || sizeof(Unit) == sizeof(Chunk)" if single_chunks }} ? 1 : Buffer<T>::LINES / DOWN;
+    constexpr int TOGETHER = PASSES % 4 ? 2 - PASSES % 2 : 4;
     const int first_line = lane() / ACROSS;
 #pragma unroll 1
     for (int unit = lane() % ACROSS; unit < length; unit += ACROSS) {
       T* address = target + first_line * ld + unit * step;
-#pragma unroll(sizeof(Unit) == sizeof(T) ? 4 : 1)
-      for (int line = first_line; line < lines; line += DOWN, address += DOWN * ld)
-        ptx::store_global(reinterpret_cast<Unit*>(address),
-                          ptx::load_shared<Unit>(buffer.address(line, unit * sizeof(Unit))));
+#pragma unroll 1
+      for (int line = first_line; line < lines; line += TOGETHER * DOWN) {
+        Unit units[TOGETHER];
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i) units[i] = ptx::load_shared<Unit>(buffer.address(line + i * DOWN, unit * sizeof(Unit)));
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i, address += DOWN * ld)
+          if (i == 0 || line + i * DOWN < lines) ptx::store_global(reinterpret_cast<Unit*>(address), units[i]);
+      }
     }
   }
 

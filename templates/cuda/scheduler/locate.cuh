@@ -3,6 +3,10 @@
 // then across it, and back along the next, so that those in flight together share their operands in L2.
 // A block whose tile lies past the matrix still takes part, and stores nothing.
 DEVICE Work locate(const Arguments& args, u32 tile, u32 first, u32 panels, u32 across) {
+{% if design.loader == "copy" and not design.grouped %}
+  // Every thread comes here twice for each tile, which in a batch of small matrices is much of its work.
+  if (across == 1 && args.tiles_down == 1) return Work{int(tile), 0, 0, 0, args.k_blocks};
+{% endif %}
   const u32 group = tile / across / RASTER_GROUP;
   const u32 height = smaller(RASTER_GROUP, panels - group * RASTER_GROUP);
   tile -= group * RASTER_GROUP * across;
