@@ -145,6 +145,9 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% if main_loop.looks_ahead %}
     if (work.blocks > 0) {
       {{ wait_for_stage() | trim | indent(6) }}
+{% if not family.is_asynchronous %}
+      acc.start(stage, warp);
+{% endif %}
     }
 {% endif %}
 

@@ -79,6 +79,13 @@ STRUCTURES = {
     ),
     "simt_on_tma": structure("residual", "64x64x16", "cooperative", "split_k", **typed("fp32"), split_k=2),
     "copy_ring": structure("residual", "64x128x32", "none", "stream_k", arch="sm_80", stages=3),
+    "copy_ring_looking_ahead": structure(
+        "bias", "128x64x32", "none", "persistent", arch="sm_80", warps="2x1"
+    ),
+    "copy_ring_one_pair_ahead": structure("plain", "64x64x32", "none", "stream_k", arch="sm_80", warps="1x1"),
+    "fp64_looking_ahead": structure(
+        "plain", "64x128x16", "cooperative", "stream_k", **typed("fp64"), cluster="2x1", warps="2x2", stages=3
+    ),
     "narrow_loads": structure("bias", "32x32x32", "none", "stream_k", mma="mma_sync", load_bytes=[2, 8]),
     "single_stage": structure(
         "bias", "64x64x16", "none", "persistent", **typed("tf32"), arch="sm_86", stages=1

@@ -59,7 +59,9 @@ inline void store_matrices(u32 address, Registers... values) {
 template <bool TRANSPOSE>
 inline void store_two_matrices(u32 address, u32 a, u32 b) { store_matrices<TRANSPOSE>(address, a, b); }
 template <bool TRANSPOSE>
-inline void load_matrices(u32 (&words)[4], u32 address) { machine::load_matrices(address, words, TRANSPOSE); }
+inline void load_matrices(u32 (&words)[4], u32 address, u32 offset = 0) {
+  machine::load_matrices(address + offset, words, TRANSPOSE);
+}
 
 using machine::arrive_after_copies, machine::commit_copies;
 

@@ -155,16 +155,23 @@ FAULTS = {
     "copy past a line": (
         "copy_ring",
         "above_tile",
-        r"smaller\(elements_left - x, PER_CHUNK\)",
-        "PER_CHUNK",
+        r"smaller\(elements_left - x_of\(pass\), PER_PIECE\)",
+        "PER_PIECE",
         WRONG,
     ),
     "copy past the last line": (
         "copy_ring",
         "at_tile",
-        r"y < lines_left && x < elements_left",
+        r"y_of\(pass\) < lines_left && x_of\(pass\) < elements_left",
         "true",
         "cp.async cannot|out of bounds",
+    ),
+    "no barrier before looking ahead": (
+        "copy_ring_looking_ahead",
+        "ring_laps",
+        r"(wait_for_copies<STAGES - 2>\(\);\s+)ptx::sync_block\(\);",
+        r"\1",
+        WRONG,
     ),
     "stage refilled while it is read": (
         "single_stage",

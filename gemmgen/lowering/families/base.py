@@ -33,7 +33,8 @@ class MainLoop:
 
     overlaps_blocks: bool = False  # one K block's MMAs stay in flight while the next block's are issued
     short_sums: int = 0  # how many are in flight together, before they are promoted
-    looks_ahead: bool = False  # the wait for the next stage comes while the last fragment's MMAs run
+    looks_ahead: bool = False  # the wait for the next stage comes while the block's last MMAs run
+    early_pairs: int = 0  # of a warp's pairs of microtiles, whose operands are then loaded a step early
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
     decoded_steps: int = 0  # a quantized weight is decoded for so many MMAs along K at a time
 

@@ -3,6 +3,7 @@
 {% set sides = sides + [("up",) + sides[0 if design.swap_ab else 1][1:]] if gated and not weight else sides %}
 {% set gathered = ("left" if design.gathers[0] else "right") if design.gather %}
 {% set special = ([gathered] if gathered else []) + (["left"] if weight else []) %}
+{% set copied = sides | rejectattr(0, "in", special) | rejectattr("3.is_held") | map(attribute=0) | list %}
 {% set pieces = {16: "Chunk", 8: "u64", 4: "u32", 2: "u16"} %}
 // An operand in global memory: `lines` lines of `length` elements. Strides count bytes.
 struct Source {
@@ -45,12 +46,14 @@ class Copier {
            (PIECES % ACROSS == 0 || thread() % ACROSS * PER_PIECE + x_of(pass) < PIECES * PER_PIECE);
   }
 
-  // Only what the swizzle depends on takes a register. The rest is a constant offset.
-  DEVICE static u32 target(Stage stage, int pass) {
-    const u32 further = {{ "Tile::K_MAJOR && Tile::RUN ? 0 : " if gated }}y_of(pass) / 8 * 8;
-    const u32 along = thread() % ACROSS * PER_PIECE + x_of(pass), line = thread() / ACROSS + (y_of(pass) - further);
-    const u32 position = Tile::K_MAJOR ? line : along, k = Tile::K_MAJOR ? along : line;
-    return stage.address<Tile>() + swizzled_offset<Tile>({{ "Runs<Tile>::in_tile(position, IS_UP)" if gated else "position" }}, k) + further * Tile::LINE_BYTES;
+  DEVICE static Place<Tile> target(Stage stage, int pass) {
+    const u32 along = thread() % ACROSS * PER_PIECE, line = thread() / ACROSS;
+    const u32 position = Tile::K_MAJOR ? line : along, further = Tile::K_MAJOR ? y_of(pass) : x_of(pass);
+    const u32 k = Tile::K_MAJOR ? along : line, deeper = Tile::K_MAJOR ? x_of(pass) : y_of(pass);
+{% if gated %}
+    if constexpr (HALVES > 1) return {stage, Runs<Tile>::in_tile(position + further, IS_UP), k, 0, deeper};
+{% endif %}
+    return {stage, position, k, further, deeper};
   }
 
   DEVICE const u8* source(int pass) const { return first + y_of(pass) * ld + x_of(pass) * SIZE; }
@@ -61,12 +64,6 @@ class Copier {
 
   DEVICE int bytes(int pass) const {
     return exists(pass) ? (PER_PIECE > 1 ? smaller(elements_left - x_of(pass), PER_PIECE) : 1) * SIZE : 0;
-  }
-
-  // Says whether the matrix's lines end inside one of this thread's pieces.
-  DEVICE bool is_ragged() const {
-    const u32 rest = PASSES_ACROSS > 1 ? u32(elements_left) % (ACROSS * PER_PIECE) : elements_left;
-    return rest - 1 < PER_PIECE - 1 && u32(elements_left) < PIECES * PER_PIECE;
   }
 
  public:
@@ -93,16 +90,30 @@ class Copier {
   }
 {% if asynchronous %}
 
-  // What lies outside the matrix becomes zero. A copy of part of a piece takes many instructions, so those come apart.
+  // Says whether the matrix's lines end inside one of this thread's pieces.
+  DEVICE bool is_ragged() const {
+    if constexpr (PASSES_ACROSS == 1) return u32(elements_left) - 1 < PER_PIECE - 1;
+    return u32(elements_left) % (ACROSS * PER_PIECE) - 1 < PER_PIECE - 1 && u32(elements_left) < PIECES * PER_PIECE;
+  }
+
+  // A copy of part of a piece takes several times as many instructions, so only such threads use it.
+  DEVICE void start_ragged(Stage stage) const {
+    if (!is_ragged()) return;
+#pragma unroll(PASSES <= 4 ? PASSES : 1)
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const auto [address, offset] = target(stage, pass);
+      if (takes_part(pass)) ptx::copy_piece<sizeof(Piece)>(address + offset, source(pass), bytes(pass));
+    }
+  }
+
+  // The other threads start one of `parts` shares of their copies. What lies outside the matrix becomes zero.
   DEVICE void start(Stage stage, int part, int parts) const {
-    if (part == 0 && is_ragged())
-#pragma unroll(sizeof(Piece) == sizeof(Chunk) ? PASSES : 1)
-      for (int pass = 0; pass < PASSES; ++pass)
-        if (takes_part(pass)) ptx::copy_piece<sizeof(Piece)>(target(stage, pass), source(pass), bytes(pass));
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass)
-      if (pass * parts / PASSES == part)
-        ptx::copy_or_clear_piece<sizeof(Piece)>(target(stage, pass), source(pass), !exists(pass), takes_part(pass) && !is_ragged());
+    for (int pass = 0; pass < PASSES; ++pass) {
+      if (pass * parts / PASSES != part) continue;
+      const auto [address, offset] = target(stage, pass);
+      ptx::copy_or_clear_piece<sizeof(Piece)>(address + offset, source(pass), !exists(pass), takes_part(pass) && !is_ragged());
+    }
   }
 {% endif %}
 {% if memory.held_tiles %}
@@ -116,8 +127,10 @@ class Copier {
 
   DEVICE void land(Stage stage) const {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass)
-      if (takes_part(pass)) ptx::store_shared(target(stage, pass), fetched[pass]);
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const auto [address, offset] = target(stage, pass);
+      if (takes_part(pass)) ptx::store_shared(address, fetched[pass], offset);
+    }
   }
 {% endif %}
 };
@@ -146,12 +159,26 @@ class Pipeline {
 {% endfor %}
   }
 
+{% if copied %}
+  DEVICE bool is_ragged() const { return {% for side in copied %}{{ side }}.is_ragged(){{ " | " if not loop.last }}{% endfor %}; }
+
+  DEVICE void copy_ragged() {
+    if (!is_ragged()) return;
+{% for side in copied %}
+    {{ side }}.start_ragged(filling);
+{% endfor %}
+  }
+
+{% endif %}
   DEVICE void copy(int part, int parts) {
-{% for side, _, _, tile in sides %}
-{% if side not in special and tile.is_held %}
-    if (part == 0) {{ side }}.fetch();
-{% else %}
+{% if copied and not main_loop.looks_ahead %}
+    if (part == 0) copy_ragged();
+{% endif %}
+{% for side, _, _, _ in sides %}
+{% if side in special or side in copied %}
     {{ side }}.start(filling, part, parts);
+{% else %}
+    if (part == 0) {{ side }}.fetch();
 {% endif %}
 {% endfor %}
   }
@@ -160,25 +187,15 @@ class Pipeline {
 {% if asynchronous %}
     ptx::commit_copies();
 {% endif %}
-{% for side, _, _, _ in sides if side not in special %}
-    {{ side }}.advance();
-{% endfor %}
-    ++work.first_block;
-    --work.blocks;
-  }
-
-  DEVICE void load_block() {
-    begin_block();
-    copy(0, 1);
-    end_block();
-  }
-
-  // Moves on from the stage that was filled last{{ ", once it has the pieces that waited in registers" if memory.held_tiles }}.
-  DEVICE void leave_stage() {
 {% for side, _, _, tile in sides if tile in memory.held_tiles %}
     {{ side }}.land(filling);
 {% endfor %}
+{% for side, _, _, _ in sides if side not in special %}
+    {{ side }}.advance();
+{% endfor %}
     filling.advance();
+    ++work.first_block;
+    --work.blocks;
   }
 
  public:
@@ -186,8 +203,9 @@ class Pipeline {
   DEVICE Pipeline(const Arguments& args, u32) : args(args) {}
 
   DEVICE void wait(Stage) {
-    load_block();
-    leave_stage();
+    begin_block();
+    copy(0, 1);
+    end_block();
 {% if asynchronous %}
     ptx::wait_for_copies<0>();
 {% endif %}
@@ -196,18 +214,47 @@ class Pipeline {
   DEVICE void issue_copies(int, int) {}
   DEVICE void release(Stage) { ptx::sync_block(); }
   DEVICE void close() {}
-{% else %}
+{% elif main_loop.looks_ahead %}
   DEVICE Pipeline(const Arguments& args, u32) : args(args) {
 #pragma unroll 1
-    for (int block = 0; block < STAGES - 1; ++block) {
-      load_block();
-      if (block < STAGES - 2) leave_stage();
+    for (int block = 1; block < STAGES; ++block) {
+      prepare_copies();
+      issue_copies(0, 1);
+    }
+  }
+
+  // One barrier says both that this stage has landed, and that the last is free to be filled. It may be repeated.
+  DEVICE void wait(Stage) {
+    ptx::wait_for_copies<STAGES - 2>();
+    ptx::sync_block();
+  }
+  // All that is rare shares one branch, so the rest of a K block is straight code that ptxas spreads among the MMAs.
+  DEVICE void prepare_copies() {
+    if ((work.blocks <= 0) | is_ragged()) {
+      begin_block();
+      copy_ragged();
+    }
+  }
+  DEVICE void issue_copies(int step, int steps) {
+    copy(step, steps);
+    if (step == steps - 1) end_block();
+  }
+  DEVICE void release(Stage) {}
+  DEVICE void close() { ptx::wait_for_copies<0>(); }
+{% else %}
+  // A block ends only at the next wait, so that loads into registers have an epilogue's time to arrive.
+  DEVICE Pipeline(const Arguments& args, u32) : args(args) {
+#pragma unroll 1
+    for (int block = 1; block < STAGES; ++block) {
+      begin_block();
+      copy(0, 1);
+      if (block < STAGES - 1) end_block();
     }
   }
 
   // One barrier says both that this stage has landed, and that the last is free to be filled.
   DEVICE void wait(Stage) {
-    leave_stage();
+    end_block();
     begin_block();
 {% if asynchronous %}
     ptx::wait_for_copies<STAGES - 2>();
@@ -216,7 +263,14 @@ class Pipeline {
   }
   // The MMA calls this between its steps, so that the copies are issued while it is busy.
   DEVICE void issue_copies(int step, int steps) { copy(step, steps); }
-  DEVICE void release(Stage) { end_block(); }
-  DEVICE void close() {{ "{ ptx::wait_for_copies<0>(); }" if asynchronous else "{}" }}
+  DEVICE void release(Stage) {}
+{% if asynchronous %}
+  DEVICE void close() {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+{% else %}
+  DEVICE void close() {}
+{% endif %}
 {% endif %}
 };

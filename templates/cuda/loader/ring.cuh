@@ -44,3 +44,17 @@ struct Stage {
     index = (index + count) % STAGES;
   }
 };
+
+// Locates the element that is `further` rows or columns after `position`, and `deeper` along K than `k`. Where those
+// two are constants, so is the offset. It becomes part of an instruction, and many elements share one address.
+template <typename Tile>
+struct Place {
+  u32 address, offset;
+
+  DEVICE Place(Stage stage, u32 position, u32 k, u32 further, u32 deeper) {
+    constexpr u32 PER_LINE = Tile::LINE_BYTES / sizeof(Input);
+    const u32 near = further % (Tile::K_MAJOR ? 8 : PER_LINE), shallow = deeper % (Tile::K_MAJOR ? PER_LINE : 8);
+    address = stage.address<Tile>() + swizzled_offset<Tile>(position + near, k + shallow);
+    offset = tile_offset<Tile>(further - near, deeper - shallow);
+  }
+};
