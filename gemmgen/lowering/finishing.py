@@ -100,12 +100,13 @@ def _part_counts(plan: Plan) -> list[Value]:
     column_parts: Expr = ("ceil_div", columns, tiling.out_warp_columns)
     if tiling.scheduler == "balanced":  # where each tile is one part
         column_parts = product(("+", "tiles_across", (">", "long_panels", 0)), tiling.cluster_across)
-    m_parts, n_parts = design.oriented((("ceil_div", rows, tiling.microtile.rows), column_parts))
-    # Each group starts a part of its own.
-    return [
-        Value("m_parts", ("+", m_parts, "batch") if design.cuts_rows else m_parts),
-        Value("n_parts", n_parts),
-    ]
+    row_tiles: Expr = ("ceil_div", rows, tiling.out_rows)
+    if design.cuts_rows and design.swap_ab:  # each group starts a part of its own
+        column_parts = ("+", column_parts, "batch")
+    elif design.cuts_rows:  # or a tile of its own
+        row_tiles = ("+", row_tiles, "batch")
+    m_parts, n_parts = design.oriented((product(row_tiles, tiling.out_warps_down), column_parts))
+    return [Value("m_parts", m_parts), Value("n_parts", n_parts)]
 
 
 def finishing_values(plan: Plan, start: Expr) -> tuple[list[Value], Expr]:

@@ -75,6 +75,11 @@ class Tiling:
         return self.warp_columns // self.halves[1]
 
     @property
+    def out_warps_down(self) -> int:
+        """The warps after these hold only rows that lie past a short tile."""
+        return min(self.warps_down, ceil_div(self.out_rows, self.microtile.rows))
+
+    @property
     def cluster_size(self) -> int:
         return self.cluster_down * self.cluster_across * self.cluster_k
 

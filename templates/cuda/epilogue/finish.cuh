@@ -1,4 +1,5 @@
-{% set m_part = design.oriented(("MICROTILE_ROWS", "OUT_WARP_COLUMNS"))[0] %}
+{# So many rows of A make so many parts. #}
+{% set m_rows, m_times = ("OUT_WARP_COLUMNS", "") if design.swap_ab else ("OUT_ROWS", " * %d" % tiling.out_warps_down) %}
 constexpr int FINISH_THREADS = {{ plan.finishers[0].threads }};
 
 // Combines `parts` states that lie `stride` apart. `depth` threads share them, and the first of those gets the result.
@@ -72,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol 
 {% endif %}
 {% elif design.cuts_rows %}
     const int start = all.start_of(batch), end = larger(all.at(batch), start);
-    const i64 m_first = start / {{ m_part }} + batch, m_count = (end - start + {{ m_part }} - 1) / {{ m_part }};
+    const i64 m_first = (start / {{ m_rows }} + i64(batch)){{ m_times }};
+    const i64 m_count = (end - start + {{ m_rows }} - 1) / {{ m_rows }}{{ m_times }};
 {% elif finisher.kind != "row" %}
     const i64 m_first = i64(batch) * m_parts, m_count = m_parts;
 {% endif %}

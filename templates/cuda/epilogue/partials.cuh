@@ -1,28 +1,32 @@
 {% set is_balanced = tiling.scheduler == "balanced" %}
 {% set m_part, n_part = design.oriented(("row_part", "column_part")) %}
-// Sends a reduction's states to the workspace, for a finishing kernel to combine. A part is a fragment along the rows,
-// and a warp's share along the columns. Parts that lie outside the matrix are neither written nor read.
+// Sends a reduction's states to the workspace, for a finishing kernel to combine. A part is a warp's share of a tile.
+// Parts whose columns, or whose tile's rows, lie outside the matrix are neither written nor read.
 template <typename Reducer, Kept KEPT>
 class Partials {
   using State = typename Reducer::State;
   static constexpr int MICROTILES = SUBTILE_COLUMNS / MICROTILE_COLUMNS;
   static constexpr Kept EACH_M = {{ "EACH_COLUMN" if design.swap_ab else "EACH_ROW" }};
-  Fold<Reducer, KEPT, MICROTILES> fold;
+  static constexpr u32 PARTS_DOWN = {{ tiling.out_warps_down }};  // of a tile
+  Fold<Reducer, KEPT, MICROTILES> folds[KEPT == EACH_ROW ? OUT_FRAGMENTS : 1];
 
  public:
   using Terms = Microtile<typename Reducer::Type>[MICROTILES];
 
   DEVICE void add(const Arguments& args, void* array, const Terms& terms, const Work& work, Warp warp, int subtile) {
-    const int fragment = subtile_fragment(subtile), step = subtile % SUBTILES_ACROSS;
-    Region region(args, work, warp, fragment, subtile_column(subtile), subtile_width(subtile));
-    fold.add(args, terms, region, KEPT == EACH_COLUMN || step == 0);
-    if (KEPT != EACH_COLUMN && step < SUBTILES_ACROSS - 1) return;
+    const int fragment = subtile_fragment(subtile), column = subtile_column(subtile);
+    auto& fold = folds[KEPT == EACH_ROW ? fragment : 0];
+    Region region(args, work, warp, fragment, column, subtile_width(subtile));
+    fold.add(args, terms, region, (KEPT == EACH_COLUMN || column == 0) && (KEPT == EACH_ROW || fragment == 0));
+    if (KEPT != EACH_COLUMN && column + SUBTILE_COLUMNS < OUT_WARP_COLUMNS) return;
+    if (KEPT != EACH_ROW && fragment < OUT_FRAGMENTS - 1) return;
     if (KEPT != EACH_COLUMN) region = Region(args, work, warp, fragment, 0, OUT_WARP_COLUMNS);
 
-    const u32 row_part = u32(region.row) / MICROTILE_ROWS;
+    const u32 down = warp.in_tile() % WARPS_DOWN, row_part = u32(work.row) / OUT_ROWS * PARTS_DOWN + down;
+    const bool is_part = work.row < {{ "work.end" if design.cuts_rows and not design.swap_ab else "args.rows" }} && down < PARTS_DOWN;
     const u32 column_part = {{ "work.across * CLUSTER_ACROSS + rank_across()" if is_balanced else "u32(region.column) / OUT_WARP_COLUMNS" }};
 {% if design.cuts_rows %}
-    const i64 m_part = {{ m_part }} + work.batch, n_part = {{ n_part }};  // each group starts a part of its own
+    const i64 m_part = {{ m_part }} + {{ "work.batch" if design.swap_ab else "i64(work.batch) * PARTS_DOWN" }}, n_part = {{ n_part }};  // groups share no part
 {% else %}
     const i64 m_part = i64(work.batch) * args.m_parts + {{ m_part }}, n_part = i64(work.batch) * args.n_parts + {{ n_part }};
 {% endif %}
@@ -31,7 +35,7 @@ class Partials {
                                                        : KEPT == EACH_COLUMN ? part * args.columns + region.column
                                                                              : part * args.n_parts + {{ n_part }});
     fold.emit_all([&](int offset, State state) {
-      if ((KEPT == EACH_ROW ? offset : 0) >= region.rows) return;
+      if (KEPT == EACH_ROW ? offset >= region.rows : !is_part) return;
       if (KEPT == EACH_COLUMN ? offset < smaller(region.width, region.columns) : {{ "true" if is_balanced else "region.columns > 0" }})
         ptx::store_global(first + offset, state);
 {% if is_balanced %}

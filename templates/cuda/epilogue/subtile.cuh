@@ -1,9 +1,10 @@
 // These locate a subtile in a warp's results. The last of each fragment may be narrower than the others.
-DEVICE constexpr int subtile_fragment(int subtile) { return subtile / SUBTILES_ACROSS; }
-DEVICE constexpr int subtile_column(int subtile) { return subtile % SUBTILES_ACROSS * SUBTILE_COLUMNS; }
+{% set fragment, step = ("% OUT_FRAGMENTS", "/ OUT_FRAGMENTS") if epilogue.walks_down else ("/ SUBTILES_ACROSS", "% SUBTILES_ACROSS") %}
+DEVICE constexpr int subtile_fragment(int subtile) { return subtile {{ fragment }}; }
+DEVICE constexpr int subtile_column(int subtile) { return subtile {{ step }} * SUBTILE_COLUMNS; }
 DEVICE constexpr int subtile_width(int subtile) {
   constexpr int rest = OUT_WARP_COLUMNS % SUBTILE_COLUMNS;
-  return rest && subtile % SUBTILES_ACROSS == SUBTILES_ACROSS - 1 ? rest : SUBTILE_COLUMNS;
+  return rest && subtile {{ step }} == SUBTILES_ACROSS - 1 ? rest : SUBTILE_COLUMNS;
 }
 
 // Says where a subtile starts in an array laid out like the output: x along a line of memory, y across the lines.
