@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,10 +22,10 @@ if TYPE_CHECKING:
 
 THREADS = 512
 BLOCKS_PER_SM = 16
-# Up to so many parts, so many threads share one result. More would leave too few results side by side.
-_DEPTHS = ((16, 1), (64, 4), (512, 16))
-_DEEPEST = 64
-_MANY_RESULTS = 2048  # fill the GPU without the deepest, so a warp can read whole cache lines
+# Up to so many parts, a block has so many results side by side. Its other threads share their parts.
+_WIDTHS = ((16, 512), (64, 128), (512, 32))
+_NARROWEST = 8
+_MANY_RESULTS = 2048  # fill the GPU without the narrowest, so a warp can read whole cache lines
 _NAMES = {"row": "rows", "column": "columns", "single": "product"}
 
 
@@ -71,6 +72,16 @@ def _parts(kind: str) -> Expr:
     return {"row": "n_parts", "column": "m_parts"}.get(kind, ("*", "m_parts", "n_parts"))
 
 
+def _by_width(plan: Plan, kind: str, value: Callable[[int], int]) -> Expr:
+    """Returns this function of the number of results that a block has side by side."""
+    if kind == "single":
+        return value(1)
+    chosen: Expr = ("if", ("<", _count(plan, kind), _MANY_RESULTS), value(_NARROWEST), value(_WIDTHS[-1][1]))
+    for most, width in reversed(_WIDTHS):
+        chosen = ("if", ("<=", _parts(kind), most), value(width), chosen)
+    return chosen
+
+
 def finishers(plan: Plan) -> list[Finisher]:
     design, found = plan.design, []
     for kind, word in _NAMES.items():
@@ -83,7 +94,7 @@ def finishers(plan: Plan) -> list[Finisher]:
         own = [
             parameters.i32("count", _count(plan, kind)),
             parameters.i32("batches", _batches(plan, kind)),
-            parameters.i32("depth", f"{kind}_depth"),
+            parameters.i32("width_bits", _by_width(plan, kind, lambda width: width.bit_length() - 1)),
             *map(parameters.i32, ("m_parts", "n_parts")),
             *([parameters.i32("rows_of_a", "m"), *parameters.groups()] if design.cuts_rows else ()),
             *map(parameters.partials, reductions),
@@ -114,10 +125,6 @@ def finishing_values(plan: Plan, start: Expr) -> tuple[list[Value], Expr]:
     values, end = _part_counts(plan) if plan.finishers else [], start
     for finisher in plan.finishers:
         count = _count(plan, finisher.kind)
-        depth: Expr = ("if", ("<", count, _MANY_RESULTS), _DEEPEST, _DEPTHS[-1][1])
-        for most, threads in reversed(_DEPTHS):
-            depth = ("if", ("<=", _parts(finisher.kind), most), threads, depth)
-        values.append(Value(f"{finisher.kind}_depth", THREADS if finisher.kind == "single" else depth))
         states = product(_parts(finisher.kind), count, 1 if plan.design.cuts_rows else "batch")
         for each in finisher.reductions:
             values.append(Value(name := f"partials{each.number}_offset", end))
@@ -134,9 +141,7 @@ def finishing_requirements(plan: Plan) -> list[Requirement]:
 
 def finishing_launch(plan: Plan, finisher: Finisher, module: int) -> Launch:
     count, design = _count(plan, finisher.kind), plan.design
-    blocks = product(
-        ("ceil_div", count, ("/", THREADS, f"{finisher.kind}_depth")), _batches(plan, finisher.kind)
-    )
+    blocks = product(("ceil_div", count, _by_width(plan, finisher.kind, int)), _batches(plan, finisher.kind))
     return Launch(
         when=(">", count, 0),
         module=module,

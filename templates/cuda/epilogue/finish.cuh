@@ -2,21 +2,23 @@
 {% set m_rows, m_times = ("OUT_WARP_COLUMNS", "") if design.swap_ab else ("OUT_ROWS", " * %d" % tiling.out_warps_down) %}
 constexpr int FINISH_THREADS = {{ plan.finishers[0].threads }};
 
-// Combines `parts` states that lie `stride` apart. `depth` threads share them, and the first of those gets the result.
+// Combines `parts` states that lie `stride` apart. A block has `width` results side by side, a power of two so that no
+// thread must divide. The `depth` threads of a result share its states, and the first of them gets it.
 template <typename Reducer>
-DEVICE auto combine_parts(const void* array, i64 first, i64 stride, i64 parts, u32 depth) {
+DEVICE auto combine_parts(const void* array, i64 first, i64 stride, i64 parts, u32 width_bits) {
   using State = typename Reducer::State;
-  const u32 thread = ptx::thread_index(), width = FINISH_THREADS / depth;
+  const u32 thread = ptx::thread_index(), width = 1 << width_bits;
+  const int depth = FINISH_THREADS >> width_bits, start = thread >> width_bits;
+  const State* next = static_cast<const State*>(array) + first + start * stride;
   State state = Reducer::identity();
   constexpr int IN_FLIGHT = 64 / sizeof(State);  // loads that a thread issues before it waits for any
 #pragma unroll 1
-  for (i64 start = thread / width; start < parts; start += IN_FLIGHT * depth) {
+  for (i64 left = parts - start; left > 0; left -= IN_FLIGHT * depth) {
+    const int count = left < IN_FLIGHT * depth ? (int(left) - 1) * width / FINISH_THREADS + 1 : IN_FLIGHT;
     State loaded[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      const i64 part = start + i * depth;
-      loaded[i] = part < parts ? ptx::load_global(static_cast<const State*>(array) + first + part * stride) : Reducer::identity();
-    }
+    for (int i = 0; i < IN_FLIGHT; ++i, next += depth * stride)
+      loaded[i] = i < count ? ptx::load_global(next) : Reducer::identity();
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) state = Reducer::combine(state, loaded[i]);
   }
@@ -63,10 +65,10 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol 
   const int end = all.start_of(groups);
 {% endif %}
 {% endif %}
-  const u32 width = FINISH_THREADS / depth, across = (count - 1) / width + 1;
+  const u32 width = 1 << width_bits, across = ((count - 1) >> width_bits) + 1;
   for (u64 block = ptx::block_index(); block < u64(across) * batches; block += ptx::block_count()) {
     const int batch = batches > 1 ? block / across : 0;
-    const int {{ index }} = (block - u64(batch) * across) * width + ptx::thread_index() % width;
+    const int {{ index }} = (block - u64(batch) * across) * width + (ptx::thread_index() & (width - 1));
 {% if design.cuts_rows and finisher.kind == "row" %}
 {% if finisher.inputs | selectattr("batched") | list %}
     const int group = group_of(all, m);
@@ -82,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol 
 {% set first, parts = {"row": ("i64(batch) * n_parts * count + m", "n_parts"), "column": ("m_first * count + n", "m_count")}.get(finisher.kind, ("m_first * n_parts", "m_count * n_parts")) %}
     const i64 first = {{ first }}, parts = inside ? {{ parts }} : 0;
 {% for each in finisher.reductions %}
-    const auto reduced_{{ each.number }} = combine_parts<{{ reducer(each) }}>(partials_{{ each.number }}, first, count, parts, depth);
+    const auto reduced_{{ each.number }} = combine_parts<{{ reducer(each) }}>(partials_{{ each.number }}, first, count, parts, width_bits);
 {% endfor %}
     if (!inside || ptx::thread_index() >= width) continue;
 
