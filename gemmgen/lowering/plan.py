@@ -16,6 +16,8 @@ from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_w
 from gemmgen.lowering.weights import WeightTile
 from gemmgen.manifest.format import COUNTER_BYTES
 
+OPERAND_LEAD = 4  # K blocks, which take longer than a load from memory
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -57,6 +59,16 @@ class Plan:
     @property
     def threads(self) -> int:
         return self.structure.registers.threads
+
+    @property
+    def operand_lead(self) -> int:
+        """So many K blocks before a tile ends, L2 is asked for the operands that have no buffer yet.
+
+        With 0 it is never asked. In ping-pong the other warpgroup hides the wait, and a prefetch is slower.
+        """
+        structure = self.structure
+        lacks_buffers = 0 < structure.memory.in_buffers < structure.subtiles.count
+        return OPERAND_LEAD if lacks_buffers and structure.tiling.teams == 1 else 0
 
     @property
     def gather_threads(self) -> int:

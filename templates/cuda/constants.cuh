@@ -70,6 +70,7 @@ constexpr bool OUT_TRANSPOSED = {{ subtiles.transposed | lower }};  // whether c
 constexpr int SUBTILE_COLUMNS = {{ subtiles.columns }}, SUBTILES_ACROSS = {{ subtiles.across }}, SUBTILES = {{ subtiles.count }};
 constexpr int HELD_SUBTILES = {{ registers.held_subtiles }};  // these wait in registers, and are stored during the next tile
 constexpr int OUT_BUFFERS = {{ memory.out_buffers }}, IN_BUFFERS = {{ memory.in_buffers }};
+constexpr int OPERAND_LEAD = {{ plan.operand_lead }};  // K blocks before a tile ends, its per-element operands are prefetched
 
 {% for name, offset in memory.offsets.items() %}
 constexpr unsigned {{ name }} = {{ offset }};

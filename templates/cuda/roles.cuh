@@ -154,6 +154,9 @@ DEVICE void consume(const Arguments& args, Warp warp) {
       {{ wait_for_stage() | trim | indent(6) }}
 {% endif %}
       acc.multiply(pipeline, stage, warp, work, block);  // and release {{ "the previous stage" if main_loop.overlaps_blocks else "the stage" }}
+{% if plan.operand_lead %}
+      if ({{ "certain && " if tiling.reduction }}block == larger(work.blocks - OPERAND_LEAD, 0)) epilogue.prefetch_operands(work);
+{% endif %}
 {% if registers.held_subtiles %}
       epilogue.store_held();  // one subtile of the previous tile, while the tensor cores are busy
 {% endif %}

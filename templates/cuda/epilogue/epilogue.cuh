@@ -15,7 +15,7 @@
 const auto {{ vector.key }} = reader_{{ vector.key }}.read(fragment, column);
 {% endfor %}
 {% for matrix in matrices %}
-const auto of_{{ matrix.name }} = reader_of_{{ matrix.name }}::read(in_slot(subtile), microtile * MICROTILE_COLUMNS);
+const auto of_{{ matrix.name }} = reader_of_{{ matrix.name }}.read(in_slot(subtile), microtile * MICROTILE_COLUMNS);
 {% endfor %}
 {% for array in epilogue.routed("direct") %}
 const auto {{ array.key }} = read_microtile(
@@ -61,7 +61,7 @@ class Epilogue {
   {{ vector.reader }}<{{ vector.dtype }}> reader_{{ vector.key }};
 {% endfor %}
 {% for matrix in matrices %}
-  using reader_of_{{ matrix.name }} = PerElement<{{ matrix.dtype }}, STAGING_OF_{{ matrix.name }}>;
+  PerElement<{{ matrix.dtype }}, STAGING_OF_{{ matrix.name }}> reader_of_{{ matrix.name }};
 {% endfor %}
 {% for each in whole %}
   Partials<{{ reducer(each) }}, {{ {"row": design.oriented(("EACH_ROW", "EACH_COLUMN"))[0], "column": design.oriented(("EACH_ROW", "EACH_COLUMN"))[1]}.get(each.extent.kind, "ONE_VALUE") }}> partials_{{ each.number }};
@@ -92,8 +92,8 @@ class Epilogue {
     u32 bytes = 0;
 {% for matrix in matrices %}
     if (args.has_{{ matrix.name }}) {
-      reader_of_{{ matrix.name }}::load(args.map_of_{{ matrix.name }}, work.batch * args.batched_{{ matrix.name }}, corner, in_slot(subtile));
-      bytes += reader_of_{{ matrix.name }}::BYTES;
+      reader_of_{{ matrix.name }}.load(args.map_of_{{ matrix.name }}, work.batch * args.batched_{{ matrix.name }}, corner, in_slot(subtile));
+      bytes += reader_of_{{ matrix.name }}.BYTES;
     }
 {% endfor %}
     ptx::arrive_expecting(barrier(IN_BARRIERS, in_slot(subtile)), bytes);
@@ -221,6 +221,14 @@ class Epilogue {
     if (ptx::elect()) {
 #pragma unroll 1
       for (int subtile = 0; subtile < IN_BUFFERS; ++subtile) request(work, subtile);
+    }
+    ptx::sync_warp();
+{% endif %}
+  }
+
+  // Asks L2 for the subtiles of per-element operands that have no buffer yet.
+  DEVICE void prefetch_operands(const Work& work) const {
+    if (ptx::elect()) {
 #pragma unroll 1
       for (int subtile = IN_BUFFERS; subtile < SUBTILES; ++subtile) {
         const Corner corner(work, warp, subtile);
@@ -231,7 +239,6 @@ class Epilogue {
       }
     }
     ptx::sync_warp();
-{% endif %}
   }
 
   DEVICE void finish(const Sums& acc, const Work& work) {

@@ -63,22 +63,33 @@ struct PerColumn {
 template <typename T, u32 STAGING>
 struct PerElement {
   static constexpr u32 BYTES = Buffer<T>::BYTES;
+  u32 pairs[4];  // of two microtiles
 
   DEVICE static void load(const TensorMap* map, int batch, Corner corner, u32 slot) {
     ptx::tma_load(Buffer<T>(STAGING, slot).start, map, corner.x, corner.y, batch, barrier(IN_BARRIERS, slot));
   }
 
-  DEVICE static Microtile<Widened<T>> read(u32 slot, int column) {
-    using Pair = Vector<T, 2>;
+  // The calls must take a subtile's microtiles in order, since one ldmatrix fetches two.
+  DEVICE Microtile<Widened<T>> read(u32 slot, int column) {
     const Buffer<T> buffer(STAGING, slot);
     Microtile<Widened<T>> microtile;
+    if constexpr (sizeof(T) == 2) {
+      const u32 row = lane() / 8 % 2 * 8 + (OUT_TRANSPOSED ? 0 : lane() % 8);
+      const u32 first = (column / 8 + (SUBTILE_COLUMNS > 8 ? lane() / 16 : 0)) * 8;
+      if (column % 16 == 0)
+        ptx::load_four_matrices<OUT_TRANSPOSED>(pairs, buffer.element(row, first + (OUT_TRANSPOSED ? lane() % 8 : 0)));
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const auto address = [&](int j) { return buffer.element(microtile_row(j), column + microtile_column(j)); };
-      const Pair pair = OUT_TRANSPOSED ? Pair{ptx::load_shared<T>(address(i)), ptx::load_shared<T>(address(i + 1))}
-                                       : ptx::load_shared<Pair>(address(i));
-      microtile.values[i] = widen(pair.at[0]);
-      microtile.values[i + 1] = widen(pair.at[1]);
+      for (int i = 0; i < 4; ++i) microtile.values[i] = widen(T{u16(pairs[column % 16 / 4 + i / 2] >> i % 2 * 16)});
+    } else {
+      using Pair = Vector<T, 2>;
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const auto address = [&](int j) { return buffer.element(microtile_row(j), column + microtile_column(j)); };
+        const Pair pair = OUT_TRANSPOSED ? Pair{ptx::load_shared<T>(address(i)), ptx::load_shared<T>(address(i + 1))}
+                                         : ptx::load_shared<Pair>(address(i));
+        microtile.values[i] = widen(pair.at[0]);
+        microtile.values[i + 1] = widen(pair.at[1]);
+      }
     }
     return microtile;
   }
