@@ -131,6 +131,15 @@ class Design:
         return 4 if self.gather else int(bool(self.grouped))
 
     @property
+    def has_dispatcher(self) -> bool:
+        """A warp beside the producer then searches the groups of rows, and hands the others their tiles.
+
+        Kernels with a gather, block scales, a quantized weight or another MMA search in every warp instead.
+        """
+        is_plain = not (self.gather or self.scaling or self.quantization)
+        return self.cuts_rows and self.has_producer and self.family.is_asynchronous and is_plain
+
+    @property
     def is_staged(self) -> bool:
         """Staged results pass through shared memory on their way out."""
         return self.family.uses_tensor_cores

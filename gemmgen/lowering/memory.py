@@ -14,6 +14,7 @@ MAX_BOX = 256
 BARRIER_BYTES = 8
 MAX_OUT_BUFFERS = 4
 MAX_IN_BUFFERS = 16
+WORK_SLOTS, WORK_SLOT_BYTES = 4, 16  # of the queue that a dispatcher fills
 PREFETCH_BYTES = 32_768  # of each operand, for each block: about what memory delivers between two kernels
 PREFETCH_DEPTH = 2  # times that, at most, along the K of one tile
 
@@ -66,6 +67,7 @@ class Memory:
     total: int
 
     prefetch_depth = PREFETCH_DEPTH
+    work_slots = WORK_SLOTS
 
     @property
     def stage_bytes(self) -> int:
@@ -130,6 +132,9 @@ def _arrange(
     for name, dtype in design.matrix_types.items():
         regions[f"STAGING_OF_{name}"] = _aligned(warps * in_buffers * subtiles.size(dtype))
     regions |= {table.name: table.bytes for table in block_tables(design, tiling)}
+    if design.has_dispatcher:
+        regions["WORK_QUEUE"] = WORK_SLOTS * WORK_SLOT_BYTES
+        regions["POSTED_BARRIERS"] = regions["TAKEN_BARRIERS"] = WORK_SLOTS * BARRIER_BYTES
     if design.loader == "tma":
         regions["FULL_BARRIERS"] = regions["EMPTY_BARRIERS"] = design.stages * BARRIER_BYTES
     if tiling.teams > 1:

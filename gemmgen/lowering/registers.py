@@ -143,6 +143,7 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
     spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
     held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
     producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized
+    producer_warps += design.has_dispatcher and not producer
     threads = (tiling.consumer_warps + producer_warps) * WARP
     least = fixed + least_for_mma + LEAST_OVERHEAD
     is_demanding = (

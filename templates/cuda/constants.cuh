@@ -8,6 +8,7 @@ constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice o
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
 constexpr int PREFETCH_DEPTH = {{ memory.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
+constexpr int WORK_SLOTS = {{ memory.work_slots }};  // tiles that the dispatcher may be ahead
 constexpr int GATHER_THREADS = {{ plan.gather_threads }};
 constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGISTERS = {{ registers.consumer }};
 

@@ -30,6 +30,9 @@ DEVICE void produce(const Arguments& args);
 {% endif %}
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
+{% if design.has_dispatcher %}
+DEVICE void dispatch(const Arguments& args);
+{% endif %}
 
 {% set declarations %}{% for each in plan.parameters %}{{ declaration(each, "const __grid_constant__ TensorMap") }};{% endfor %}{% endset %}
 {% set values %}{% for each in plan.parameters %}{{ "&" if each.parameter.type == "tensor_map" }}{{ each.parameter.name }} {% endfor %}{% endset %}
@@ -66,6 +69,8 @@ DEVICE void take_roles(const Arguments& args) {
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
+{% elif design.has_dispatcher %}
+    else if (warp == CONSUMER_WARPS + 1) dispatch(args);
 {% endif %}
   } else {
 {% if registers.producer %}
@@ -116,7 +121,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
   ptx::wait_for_previous_kernel();
   Pipeline pipeline(args, warp.index);
 
-{% if design.cuts_rows %}
+{% if design.cuts_rows and not design.has_dispatcher %}
   // With the search in the loop's condition, ptxas takes the warp to diverge, and may serialize its MMAs.
   scheduler.search(args);
   for (Work work; scheduler.take(args, work); scheduler.search(args)) {

@@ -58,6 +58,9 @@ STRUCTURES = {
     "groups": structure(
         "gated_biases", "128x128x64", "cooperative", "persistent", grouped=True, cluster="1x2"
     ),
+    "groups_in_turn": structure(
+        "columns", "128x128x64", "pingpong", "persistent", grouped=True, cluster="2x1", max_sms=2
+    ),
     "gathered_rows": structure(
         "gated_outputs", "128x256x64", "cooperative", "persistent", gather="a", grouped=True
     ),

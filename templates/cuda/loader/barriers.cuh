@@ -44,6 +44,12 @@ DEVICE void init_barriers() {
 {% if tiling.teams > 1 %}
   for (u32 group = 0; group < 2; ++group) ptx::init_barrier(barrier(ORDER_BARRIERS, group), TILE_WARPS);
 {% endif %}
+{% if design.has_dispatcher %}
+  for (u32 slot = 0; slot < WORK_SLOTS; ++slot) {
+    ptx::init_barrier(barrier(POSTED_BARRIERS, slot), 1);
+    ptx::init_barrier(barrier(TAKEN_BARRIERS, slot), CONSUMER_WARPS + 1);
+  }
+{% endif %}
 {% if memory.in_buffers %}
   for (u32 buffer = 0; buffer < CONSUMER_WARPS * IN_BUFFERS; ++buffer)
     ptx::init_barrier(barrier(IN_BARRIERS, buffer), 1);

@@ -112,7 +112,7 @@ fetch({{ side }}, {{ "work.start" if design.cuts_k else "work.batch * args.%s_ba
 {% if design.gather %}
       gatherer.start(stage, 0, 1);
       ptx::arrive_after_copies(full(stage));
-{% elif design.cuts_rows and design.has_producer %}
+{% elif design.cuts_rows and design.has_producer and not design.has_dispatcher %}
       scheduler.search(args, /*is_one_step=*/true);  // for the next tile, while the ring is full
 {% endif %}
       stage.advance();

@@ -1,7 +1,7 @@
 {% set swapped = design.swap_ab %}
 // The clusters take in turn the tiles of one group after another. A whole warp runs this, and each of its lanes counts
 // the tiles of one group.
-class Scheduler {
+class {{ "GroupSearch" if design.has_dispatcher else "Scheduler" }} {
   static constexpr u32 CUT = {{ "OUT_COLUMNS * CLUSTER_ACROSS" if swapped else "OUT_ROWS * CLUSTER_DOWN" }};  // rows of A in a cluster's tile
   Window window{0, 0};
   u32 tile = cluster_index();  // counted from the window's first
@@ -47,3 +47,7 @@ class Scheduler {
     return take(args, work);
   }
 };
+{% if design.has_dispatcher %}
+
+{% include "cuda/scheduler/queue.cuh" %}
+{% endif %}
