@@ -60,7 +60,7 @@ class EpiloguePlan:
     results: tuple[EpilogueOutput, ...]  # those with an index
     reductions: tuple[Reduction, ...]
     kept_line: str | None  # it is computed once, though the epilogue takes several passes
-    walks_down: bool  # whether subtiles follow one another down the fragments, and only then across
+    folds_down: bool  # a reduction spans the MMA's rows, so subtiles go down the fragments, and then across
     widened: tuple[str, ...]  # the types that the kernel reads other than through tensor cores
     stored: dict[str, SoftwareRounding | None]  # the types that it writes
 
@@ -91,10 +91,10 @@ def plan_epilogue(design: Design) -> EpiloguePlan:
     if not design.family.uses_tensor_cores or arithmetic.planes > 1 or arithmetic.is_packed:
         widened |= {arithmetic.left, arithmetic.right}
     stored = {dtype: _software_rounding(design, dtype) for dtype in written.values()}
-    # A column's terms are folded over all of a warp's fragments before they cross its lanes.
-    walks_down = any(each.extent.kind == design.oriented(("row", "column"))[1] for each in reductions)
+    kinds = {each.extent.kind for each in reductions if each.extent.is_whole}
+    folds_down = bool(kinds - {design.oriented(("row", "column"))[0]})
     kept, read = kept_line(design), tuple(sorted(widened))
-    return EpiloguePlan(tuple(inputs), outputs, results, reductions, kept, walks_down, read, stored)
+    return EpiloguePlan(tuple(inputs), outputs, results, reductions, kept, folds_down, read, stored)
 
 
 def _software_rounding(design: Design, dtype: str) -> SoftwareRounding | None:

@@ -1,5 +1,5 @@
 // These locate a subtile in a warp's results. The last of each fragment may be narrower than the others.
-{% set fragment, step = ("% OUT_FRAGMENTS", "/ OUT_FRAGMENTS") if epilogue.walks_down else ("/ SUBTILES_ACROSS", "% SUBTILES_ACROSS") %}
+{% set fragment, step = ("% OUT_FRAGMENTS", "/ OUT_FRAGMENTS") if epilogue.folds_down else ("/ SUBTILES_ACROSS", "% SUBTILES_ACROSS") %}
 DEVICE constexpr int subtile_fragment(int subtile) { return subtile {{ fragment }}; }
 DEVICE constexpr int subtile_column(int subtile) { return subtile {{ step }} * SUBTILE_COLUMNS; }
 DEVICE constexpr int subtile_width(int subtile) {

@@ -38,6 +38,11 @@ DEVICE void sum_partials(Sums& acc, u32 own, u32 parts, Load load) {
 }
 
 DEVICE bool has_results(const Arguments& args, const Work& work, Warp warp) {
+{% if epilogue.folds_down %}
+  // Even a warp with no rows owes the finishing kernel its part.
+  return work.row < args.rows && warp.out_column() < args.columns - work.column;
+{% else %}
   return warp.out_row(0) < smaller(OUT_ROWS, args.rows - work.row) &&
          warp.out_column() < args.columns - work.column;
+{% endif %}
 }
