@@ -306,7 +306,16 @@ EDGE_FAULTS = {
         *(r"sync_block_tables\(warp\);(  // so that no warp still reads)", r"\1"),
         WRONG,
     ),
-    "groups share a part": ("any_offsets-whole", r"row_part \+ work\.batch", "row_part", WRONG),
+    "a tile's slot is reused too soon": (
+        *("many_groups-rows", r"ptx::wait\(barrier\(TAKEN_BARRIERS.*", ""),
+        f"{WRONG}|deadlock|more arrivals",
+    ),
+    "groups share a part": (
+        "any_offsets-whole",
+        r"row_part \+ i64\(work\.batch\) \* PARTS_DOWN",
+        "row_part",
+        WRONG,
+    ),
 }
 
 
@@ -314,7 +323,7 @@ EDGE_FAULTS = {
 def test_an_edge_case_catches_a_planted_fault(device, fault):
     name, pattern, replacement, message = EDGE_FAULTS[fault]
     faulty = with_fault(compile_for_hopper(EDGES[name].schedule), pattern, replacement)
-    with pytest.raises(AssertionError, match=message):
+    with pytest.raises((AssertionError, KernelFault), match=message):
         EDGES[name].check(faulty)
 
 
