@@ -146,7 +146,7 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
                 break
     spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
     held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
-    working_warps = max(1, design.loading_warps) * specialized + design.transposing_warps
+    working_warps = max(1, design.loading_warps) * specialized + design.transposing_warps + design.has_dispatcher
     producer_warps = GROUP_WARPS if producer else working_warps
     threads = (tiling.consumer_warps + producer_warps) * WARP
     least = fixed + least_for_mma + LEAST_OVERHEAD

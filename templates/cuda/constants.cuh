@@ -8,6 +8,7 @@ constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice o
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
 constexpr int PREFETCH_DEPTH = {{ memory.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
+constexpr int WORK_SLOTS = {{ memory.work_slots }};  // tiles that the dispatcher may be ahead
 constexpr int GATHER_THREADS = {{ plan.gather_threads }};
 constexpr int TRANSPOSING_WARPS = {{ design.transposing_warps }};
 constexpr int TILE_ROWS = {{ tiling.rows }}, TILE_COLUMNS = {{ tiling.columns }};
@@ -75,6 +76,7 @@ constexpr bool OUT_TRANSPOSED = {{ subtiles.transposed | lower }};  // whether c
 constexpr int SUBTILE_COLUMNS = {{ subtiles.columns }}, SUBTILES_ACROSS = {{ subtiles.across }}, SUBTILES = {{ subtiles.count }};
 constexpr int HELD_SUBTILES = {{ registers.held_subtiles }};  // these wait in registers, and are stored during the next tile
 constexpr int OUT_BUFFERS = {{ memory.out_buffers }}, IN_BUFFERS = {{ memory.in_buffers }};
+constexpr int OPERAND_LEAD = {{ plan.operand_lead }};  // K blocks before a tile ends, its per-element operands are prefetched
 
 {% for name, offset in memory.offsets.items() %}
 constexpr unsigned {{ name }} = {{ offset }};

@@ -13,6 +13,9 @@
 {% if design.transposing_warps %}
 {{ row(warps(tiling.consumer_warps + 1, design.transposing_warps), "transpose what TMA has stored along K, within its stage") }}
 {% endif %}
+{% if design.has_dispatcher %}
+{{ row(warps(tiling.consumer_warps + 1, 1), "dispatches: it finds each tile's group, and tells the other warps") }}
+{% endif %}
 {% elif design.loader == "tma" %}
 {{ row("warp 0", "also fills the stages by TMA, from one of its threads") }}
 {% else %}
@@ -25,6 +28,9 @@
 {{ row(memory.rings[1], "the ring of Right: %d x %d bytes" % (design.stages, memory.right.bytes)) }}
 {% set regions = {
   "OUT_STAGING": "buffers for the output's subtiles, %d for each consumer warp" % memory.out_buffers,
+  "WORK_QUEUE": "a queue of the block's next tiles, in %d slots" % memory.work_slots,
+  "POSTED_BARRIERS": "an mbarrier for each slot, which says that it holds a tile",
+  "TAKEN_BARRIERS": "an mbarrier for each slot, which says that every warp has read it",
   "FULL_BARRIERS": "an mbarrier for each stage, which says that it is full",
   "EMPTY_BARRIERS": "an mbarrier for each stage, which says that it is empty",
   "TRANSPOSED_BARRIERS": "an mbarrier for each stage, which says that it is transposed",

@@ -33,6 +33,9 @@ DEVICE void transpose_stages(const Arguments& args, u32 warp);
 {% endif %}
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
+{% if design.has_dispatcher %}
+DEVICE void dispatch(const Arguments& args);
+{% endif %}
 
 {% set declarations %}{% for each in plan.parameters %}{{ declaration(each, "const __grid_constant__ TensorMap") }};{% endfor %}{% endset %}
 {% set values %}{% for each in plan.parameters %}{{ "&" if each.parameter.type == "tensor_map" }}{{ each.parameter.name }} {% endfor %}{% endset %}
@@ -72,6 +75,8 @@ DEVICE void take_roles(const Arguments& args) {
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
+{% elif design.has_dispatcher %}
+    else if (warp == CONSUMER_WARPS + 1) dispatch(args);
 {% endif %}
   } else {
 {% if registers.producer %}
@@ -122,7 +127,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
   ptx::wait_for_previous_kernel();
   Pipeline pipeline(args, warp.index);
 
-{% if design.cuts_rows %}
+{% if design.cuts_rows and not design.has_dispatcher %}
   // With the search in the loop's condition, ptxas takes the warp to diverge, and may serialize its MMAs.
   scheduler.search(args);
   for (Work work; scheduler.take(args, work); scheduler.search(args)) {
@@ -163,6 +168,9 @@ DEVICE void consume(const Arguments& args, Warp warp) {
       {{ wait_for_stage() | trim | indent(6) }}
 {% endif %}
       acc.multiply(pipeline, stage, warp, work, block);  // and release {{ "the previous stage" if main_loop.overlaps_blocks else "the stage" }}
+{% if plan.operand_lead %}
+      if ({{ "certain && " if tiling.reduction }}block == larger(work.blocks - OPERAND_LEAD, 0)) epilogue.prefetch_operands(work);
+{% endif %}
 {% if registers.held_subtiles %}
       epilogue.store_held();  // one subtile of the previous tile, while the tensor cores are busy
 {% endif %}
