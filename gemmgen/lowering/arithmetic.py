@@ -55,15 +55,18 @@ class Arithmetic:
         """A sum takes so many registers."""
         return DTYPES[self.sum].size // 4
 
-    def repack_causes(self, layout: Layout, cut: str | None) -> tuple[str | None, ...]:
+    def repack_causes(
+        self, layout: Layout, cut: str | None, transposable: tuple[bool, bool] = (False, False)
+    ) -> tuple[str | None, ...]:
         """Says why A, and why B, is copied however well aligned: "split", "groups" or "type".
 
         A group starts anywhere on the axis that is `cut`, and a load along it could start only on a chunk.
+        A factor that is `transposable` reaches the MMA in any layout.
         """
         if cut == "k":
             return tuple("groups" if along_k else None for along_k in layout.along_k)
-        by_type = "type" if self.needs_k_major else None
-        causes = zip(layout.along_k, ("groups" if cut else by_type, by_type), strict=True)
+        of_a, of_b = ("type" if self.needs_k_major and not each else None for each in transposable)
+        causes = zip(layout.along_k, ("groups" if cut else of_a, of_b), strict=True)
         return tuple("split" if self.planes > 1 else None if along_k else cause for along_k, cause in causes)
 
 

@@ -160,7 +160,13 @@ class Design:
 
     @cached_property
     def repack_causes(self) -> tuple[str | None, ...]:
-        return self.arithmetic.repack_causes(self.layout, CUT_AXES[self.grouped])
+        transposable = self.oriented((self.family.can_transpose_left(self), False))
+        return self.arithmetic.repack_causes(self.layout, CUT_AXES[self.grouped], transposable)
+
+    @property
+    def transposes_left(self) -> bool:
+        """Says whether the warps carry the left operand to the MMA in registers, to turn it along K."""
+        return self.arithmetic.needs_k_major and not self.k_major[0]
 
     @property
     def k_major(self) -> tuple[bool, bool]:

@@ -34,7 +34,7 @@ struct Left {
 {% for name, tile in (("Left", memory.left), ("Right", memory.right)) if tile is not sameas weight %}
 struct {{ name }} {
   static constexpr unsigned RING = {{ memory.rings[name == "Right"] }};
-  static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
+  static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or (design.transposes_left and not tile.k_major) or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
   static constexpr int LINE_BYTES = {{ tile.line_bytes }}, ATOM_BYTES = {{ tile.atom_bytes }}, BYTES = {{ tile.bytes }};
 {% if design.loader == "tma" and not tile.is_gathered %}
   static constexpr int BOX_LINES = {{ tile.box_lines }}, BOXES_PER_ATOM = {{ tile.boxes_per_atom }}, BOXES = {{ tile.boxes }}, PREFETCH_BLOCKS = {{ tile.prefetch_blocks }};
@@ -54,7 +54,7 @@ constexpr int FRAGMENT_VALUES = {{ tiling.fragment_values }}, MMA_REGISTERS = {{
 constexpr int PROMOTION_K = {{ arithmetic.promotion or 0 }}, SUMS_IN_FLIGHT = {{ main_loop.short_sums }};
 
 {% if main_loop.decoded_steps %}
-constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K whose weights are decoded together
+constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K whose {{ "weights are decoded" if weight else "left operands are loaded" }} together
 
 {% endif %}
 {% if scales %}

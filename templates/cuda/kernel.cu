@@ -58,6 +58,9 @@
 {% if scales %}
 {% include "cuda/mma/scales.cuh" %}
 
+{% elif design.transposes_left %}
+{% include "cuda/mma/transposer.cuh" %}
+
 {% endif %}
 {% include "cuda/mma/" ~ family.name ~ ".cuh" %}
 

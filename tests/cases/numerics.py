@@ -209,7 +209,10 @@ _INTEGER_PARTS = {
 _OUTPUTS = "whole: gate + bias[gate]; square: -gate * up; out: 0.5 * (whole - (up + bias[up]))"
 _SCHEDULES: dict[Callable[[Kernel], None], dict[str, dict[str, Any]]] = {
     every_bit_of_an_input: {"fp32": _small("fp32", "simt"), "fp64": _small("fp64", "mma_sync")},
-    tf32_rounds: {mma: _small("tf32", mma) for mma in _CORES},
+    tf32_rounds: {
+        **{mma: _small("tf32", mma) for mma in _CORES},
+        "transposed": _small("tf32") | {"layout": {"a": "col", "b": "row"}, "tile": "64x64x32"},
+    },
     split_products: {mma: _small("split", mma) for mma in _CORES},
     fp8_sums_keep_small_terms: {
         mma: _small("e4m3", mma, out="fp32") | {"scheduler": "persistent"} for mma in _CORES

@@ -35,6 +35,12 @@ STRUCTURES = {
     "transposing_repack": structure(
         "plain", "128x128x128", "cooperative", "persistent", **typed("int8"), layout=_ACROSS_K
     ),
+    "transposed_in_registers": structure(
+        "bias", "256x128x32", "cooperative", "balanced", **typed("tf32"), layout=_ACROSS_K, swap_ab=True
+    ),
+    "short_transposed_tile": structure(
+        "plain", "48x64x96", "pingpong", "persistent", **typed("tf32"), layout=_ACROSS_K, cluster="1x2"
+    ),
     "splitting_repack": structure("bias", "128x128x32", "cooperative", "persistent", **typed("split")),
     "gated": structure("gated_outputs", "128x256x64", "cooperative", "persistent", cluster="2x1"),
     "block_scales": structure("bias", "128x128x128", "cooperative", "persistent", **typed("block_fp8")),

@@ -35,7 +35,7 @@ class MainLoop:
     short_sums: int = 0  # how many are in flight together, before they are promoted
     looks_ahead: bool = False  # the wait for the next stage comes while the last fragment's MMAs run
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
-    decoded_steps: int = 0  # a quantized weight is decoded for so many MMAs along K at a time
+    decoded_steps: int = 0  # a left operand is brought into registers for so many MMAs along K at a time
 
 
 class Family(ABC):
@@ -73,6 +73,10 @@ class Family(ABC):
     @abstractmethod
     def transposes(self, size: int) -> bool:
         """Says whether it can read elements of this size from a tile that is stored along M or N."""
+
+    def can_transpose_left(self, design: Design) -> bool:
+        """Says whether this design can still read its left operand so, where `transposes` says no."""
+        return False
 
     def microtile(self, design: Design) -> Microtile:
         return Microtile(FRAGMENT_ROWS, MICROTILE_COLUMNS, 2, 2)

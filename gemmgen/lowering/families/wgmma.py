@@ -1,5 +1,6 @@
 """Hopper's wgmma: a warpgroup multiplies 64 rows by up to 256 columns, straight from shared memory."""
 
+import math
 from dataclasses import replace
 
 from gemmgen.language.messages import Objections
@@ -37,6 +38,20 @@ class Wgmma(base.Family):
     def transposes(self, size: int) -> bool:
         return size == 2
 
+    def can_transpose_left(self, design: Design) -> bool:
+        """tf32 can pass through registers, in two batches for each K block.
+
+        That beats a repack where each warpgroup has one fragment. More than two have too few registers.
+        """
+        rows, down = design.oriented(design.tile)[0], design.oriented(design.warps)[0]
+        return (
+            design.arithmetic.unit == "tf32"
+            and design.backend == "cuda"
+            and design.tile[2] % (2 * design.arithmetic.depth) == 0
+            and rows <= FRAGMENT_ROWS * down
+            and math.prod(design.warps) <= 2 * GROUP_WARPS
+        )
+
     def column_step(self, design: Design) -> int:
         doubled = (
             not design.k_major[1]  # the narrowest swizzle spans 16 elements
@@ -46,7 +61,7 @@ class Wgmma(base.Family):
         return MICROTILE_COLUMNS * (1 + doubled) * design.halves[1]
 
     def main_loop(self, design: Design, tiling: Tiling) -> base.MainLoop:
-        if design.quantization:
+        if design.quantization or design.transposes_left:
             return base.MainLoop(
                 overlaps_blocks=design.stages > 1, decoded_steps=_decoded_steps(design, tiling)
             )
@@ -61,7 +76,7 @@ class Wgmma(base.Family):
         return base.MainLoop(short_sums=together, looks_ahead=looks_ahead)
 
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
-        if design.quantization:
+        if design.quantization or design.transposes_left:
             return _decoding_registers(design, tiling)
         recent = self.main_loop(design, tiling).short_sums * tiling.fragment_values
         return recent + GRANULE * bool(recent), recent  # with fewer, ptxas serializes the MMAs
@@ -96,12 +111,14 @@ def _decoded_steps(design: Design, tiling: Tiling) -> int:
     """
     is_crowded = tiling.accumulators <= _FEW_SUMS and tiling.consumer_warps > GROUP_WARPS * tiling.fragments
     most = (2 if is_crowded or tiling.accumulators > _MANY_SUMS else 4) // tiling.fragments
-    return max(1, min(most, design.tile[2] // (2 * design.arithmetic.depth)))
+    return math.gcd(max(1, most), design.tile[2] // (2 * design.arithmetic.depth))
 
 
 def _decoding_registers(design: Design, tiling: Tiling) -> tuple[int, int]:
     batch = FRAGMENT_REGISTERS * _decoded_steps(design, tiling) * tiling.fragments
-    needed = 2 * batch + tiling.fragments * weight_tile(design, tiling).registers
+    needed = 2 * batch
+    if design.quantization:
+        needed += tiling.fragments * weight_tile(design, tiling).registers
     # ptxas decodes up to two batches ahead, and serializes the MMAs if it then runs short. With a few sums,
     # the epilogue's registers cover short batches.
     is_thin = tiling.accumulators <= _FEW_SUMS and batch <= 2 * FRAGMENT_REGISTERS

@@ -1,4 +1,4 @@
-{% set releases = weight and main_loop.overlaps_blocks %}
+{% set releases = main_loop.decoded_steps and main_loop.overlaps_blocks %}
 // A matrix descriptor tells wgmma where an operand lies. Its addresses and strides count 16 bytes.
 template <typename Tile>
 struct Descriptor {
@@ -80,14 +80,15 @@ class Accumulator : public MmaSums {
     }
   }
 {% else %}
-{% if weight %}
+{% if main_loop.decoded_steps %}
+{% set source = "weights" if weight else "transposer" %}
   static constexpr int BATCHES = TILE_K / MMA_K / DECODED_STEPS;
   u32 decoded[2][DECODED_STEPS][FRAGMENTS][4];  // one batch's MMAs read a set while the next batch fills the other
 
-  // Decodes the weights for a few MMAs and starts those, as one group, until the K block is done.
+  // {{ "Decodes the weights" if weight else "Loads the left operand" }} for a few MMAs and starts those, as one group, until the K block is done.
   template <int COLUMNS>
   DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_previous" if main_loop.overlaps_blocks }}) {
-    Weights weights(stage, warp);
+    {{ source | capitalize }} {{ source }}(stage, warp);
     const Descriptor<Right> right(stage, warp.column());
 #pragma unroll
     for (int batch = 0; batch < BATCHES; ++batch) {
@@ -96,7 +97,7 @@ class Accumulator : public MmaSums {
       for (int step = 0; step < DECODED_STEPS; ++step)
 #pragma unroll
         for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
-          weights.decode(fragment, first + step, decoded[batch % 2][step][fragment]);
+          {{ source }}.decode(fragment, first + step, decoded[batch % 2][step][fragment]);
           ptx::pin_operand(decoded[batch % 2][step][fragment]);
         }
       ptx::mma_fence();

@@ -1,3 +1,4 @@
+{% set is_fed = plan.main_loop.decoded_steps > 0 %}
 DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -6,7 +7,7 @@ DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"
 
 // Keeps the compiler from moving a use of an accumulator across a fence or a wait.
 DEVICE void pin(Register& value) { asm volatile("" : "+{{ register }}"(value) :: "memory"); }
-{% if weight %}
+{% if is_fed %}
 
 // Likewise for a left operand, which must be complete before the fence.
 DEVICE void pin_operand(u32 (&words)[4]) {
@@ -15,12 +16,12 @@ DEVICE void pin_operand(u32 (&words)[4]) {
 {% endif %}
 
 // d {{ "= left * right + (add ? d : 0)" if arithmetic.promotion else "+= left * right" }}, for 64 rows, the first COLUMNS columns and a depth of MMA_K.
-{% set signature = "(Register (&d)[MMA_REGISTERS], " ~ ("const u32 (&left)[4]" if weight else "u64 left") ~ ", u64 right" ~ (", bool add)" if arithmetic.promotion else ")") %}
+{% set signature = "(Register (&d)[MMA_REGISTERS], " ~ ("const u32 (&left)[4]" if is_fed else "u64 left") ~ ", u64 right" ~ (", bool add)" if arithmetic.promotion else ")") %}
 template <int COLUMNS>
 DEVICE void mma{{ signature }};
 {% for columns in tiling.widths %}
 {% set sums = range(columns // 2 // arithmetic.packing) %}
-{% set right, add = range(sums.stop + (4 if weight else 1), sums.stop + 6)[:2] %}
+{% set right, add = range(sums.stop + (4 if is_fed else 1), sums.stop + 6)[:2] %}
 {% set left = "%" ~ range(sums.stop, right) | join(", %") %}
 
 template <>
@@ -33,11 +34,11 @@ DEVICE void mma<{{ columns }}>{{ signature }} {
 {% for line in sums | batch(18) %}
       "  %{{ line | join(", %") }}{{ "" if loop.last else "," }}"
 {% endfor %}
-      "}, {{ "{%s}" % left if weight else left }}, %{{ right }}, {{ "add" if arithmetic.promotion else 1 }}{{ ", 1, 1" if arithmetic.unit != "int8" }}
-      {%- for k_major in design.k_major[1 if weight else 0:] if family.transposes(arithmetic.size) %}, {{ 0 if k_major else 1 }}{% endfor %};{{ " }" if arithmetic.promotion }}"
+      "}, {{ "{%s}" % left if is_fed else left }}, %{{ right }}, {{ "add" if arithmetic.promotion else 1 }}{{ ", 1, 1" if arithmetic.unit != "int8" }}
+      {%- for k_major in design.k_major[1 if is_fed else 0:] if family.transposes(arithmetic.size) %}, {{ 0 if k_major else 1 }}{% endfor %};{{ " }" if arithmetic.promotion }}"
 {% for line in sums | batch(8) %}
       {{ ":" if loop.first else " " }} {% for index in line %}"+{{ register }}"(d[{{ index }}]){{ "" if loop.last else ", " }}{% endfor %}{{ "" if loop.last else "," }}
 {% endfor %}
-      : {{ '"r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3])' if weight else '"l"(left)' }}, "l"(right){{ ', "r"(u32(add))' if arithmetic.promotion }});
+      : {{ '"r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3])' if is_fed else '"l"(left)' }}, "l"(right){{ ', "r"(u32(add))' if arithmetic.promotion }});
 }
 {% endfor %}
