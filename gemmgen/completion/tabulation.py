@@ -49,6 +49,7 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
     widest = _WIDEST_PROMOTED if arithmetic.promotion else MAX_MMA_COLUMNS
     lone_rows = MMA_ROWS * (1 + (outline.swap_ab and schedule.epilogue.is_gated))
     in_cluster = 1 < slices <= target.max_cluster // (down * across) and not schedule.max_sms
+    is_transposing = arithmetic.unit == "tf32" and schedule.backend == "cuda" and lone_rows == MMA_ROWS
     return (
         *(rows, columns, depth, down, across, slices, stages),
         ceil_div(schedule.raster or RASTER, down),
@@ -58,6 +59,7 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
         *(outline.swap_ab, kind == "pingpong", is_copied, scheduler == "balanced", scheduler == "stream_k"),
         kind == "pingpong" or (math.prod(schedule.warps) == 4 if schedule.warps else rows <= lone_rows),
         in_cluster and kind != "pingpong" and not is_copied,
+        is_transposing and rows <= MMA_ROWS * (1 + (kind != "pingpong")),
     )
 
 

@@ -159,6 +159,9 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
     layout = replace(schedule.layout, **_GROUPED_LAYOUTS[cut]) if cut else schedule.layout
     always_repacked = [bool(cause) for cause in arithmetic.repack_causes(layout, cut)]
     along_k, is_forced = oriented(table, layout.along_k)[side], oriented(table, always_repacked)[side]
+    if side == 0:
+        turned = [bool(cause) for cause in arithmetic.repack_causes(layout, cut, (True, True))]
+        is_forced = np.where(table.transposes_left, oriented(table, turned)[side], is_forced)
     is_regular = oriented(table, (int(cut != "m"), 1))[side] * (1 - side * table.is_balanced)
     size, extent = (grid.columns, table.columns) if side else (grid.rows, table.rows)
     stored = arithmetic.size * arithmetic.planes

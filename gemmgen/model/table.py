@@ -29,6 +29,7 @@ class Table(NamedTuple):
     is_streamed: Numbers
     is_lone: Numbers  # one warpgroup multiplies
     sums_in_cluster: Numbers
+    transposes_left: Numbers  # it can, so that operand's layout alone causes no repack
 
     def take(self, indices: Sequence[int]) -> "Table":
         return Table(*(column[list(indices)] for column in self))
