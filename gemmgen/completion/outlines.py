@@ -96,6 +96,11 @@ _PROMOTED = (
         if each.warp_specialization != "pingpong" and each.schedulers != _BALANCED
     ),
 )
+# In tf32, a row-major B needs no repack if it is the left operand.
+_TURNED = (
+    OutlineSet(_tiles(128, 64, 256, 192, 160, 144, 128, 112, 96, 64), swaps=(True,), clusters=((1, 1),)),
+    OutlineSet(_tiles(128, 64, 256, 128) + _tiles(64, 128, 64), _SPLITS, (True,)),
+)
 # Gates and groups cannot be balanced, and the thin tiles above have no room for both gate and up.
 _WIDE = (
     OutlineSet(
@@ -181,6 +186,8 @@ def _sets(schedule: Schedule) -> tuple[OutlineSet, ...]:
         return _QUANTIZED
     if family.is_asynchronous:
         usual = _PROMOTED if arithmetic_of(schedule).promotion else _WGMMA
+        if schedule.precision == "tf32" and schedule.layout.b == "row":
+            usual += _TURNED
         return usual + _WIDE if schedule.grouped or schedule.epilogue.is_gated else usual
     sets = _MMA_SYNC if family.uses_tensor_cores else _simt(schedule.layout)
     if schedule.quantization:
