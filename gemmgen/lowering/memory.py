@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.reductions import block_tables
+from gemmgen.lowering.scaling import ScaleTile, scale_tile
 from gemmgen.lowering.tiling import WIDEST_LINE, Subtiles, Tiling, ceil_div, gated_runs
 from gemmgen.lowering.weights import WeightTile, weight_tile
 
@@ -58,6 +59,7 @@ class OperandTile:
 class Memory:
     left: OperandTile | WeightTile
     right: OperandTile
+    scales: ScaleTile | None  # without it, the consumers fetch any block scales from global memory
     out_buffers: int  # of each warp
     in_buffers: int  # of each warp, for each per-element operand
     rings: tuple[int, int]  # offsets of the left and the right operand
@@ -112,10 +114,10 @@ def _arrange(
     design: Design,
     tiling: Tiling,
     subtiles: Subtiles,
-    tiles: tuple[OperandTile | WeightTile, OperandTile],
+    tiles: tuple[OperandTile | WeightTile, OperandTile, ScaleTile | None],
     buffers: tuple[int, int],
 ) -> Memory:
-    (left, right), (out_buffers, in_buffers) = tiles, buffers
+    (left, right, scales), (out_buffers, in_buffers) = tiles, buffers
     warps = tiling.consumer_warps
     rings = (0, _aligned(design.stages * left.bytes))
     end = rings[1] + _aligned(design.stages * right.bytes)
@@ -130,6 +132,8 @@ def _arrange(
     for name, dtype in design.matrix_types.items():
         regions[f"STAGING_OF_{name}"] = _aligned(warps * in_buffers * subtiles.size(dtype))
     regions |= {table.name: table.bytes for table in block_tables(design, tiling)}
+    if scales:
+        regions["SCALE_RING"] = design.stages * scales.bytes
     if design.loader == "tma":
         regions["FULL_BARRIERS"] = regions["EMPTY_BARRIERS"] = design.stages * BARRIER_BYTES
     if tiling.teams > 1:
@@ -148,7 +152,7 @@ def _arrange(
         overread = excess_rows * (left.line_bytes if left.k_major else left.bytes // tiling.rows)
     total = max(end, design.stages * left.bytes + overread)
     barriers = sum(size for name, size in regions.items() if name.endswith("BARRIERS")) // BARRIER_BYTES
-    return Memory(left, right, out_buffers, in_buffers, rings, offsets, barriers, total)
+    return Memory(left, right, scales, out_buffers, in_buffers, rings, offsets, barriers, total)
 
 
 def lay_out(design: Design, tiling: Tiling, subtiles: Subtiles) -> Memory:
@@ -163,8 +167,12 @@ def lay_out(design: Design, tiling: Tiling, subtiles: Subtiles) -> Memory:
         wishes = [(2, count) for count in range(min(1, most_in), most_in + 1)]
     wishes += [(count, most_in) for count in range(2, most_out + 1)]
     left = weight_tile(design, tiling) if design.quantization else _operand_tile(design, tiling, 0)
-    tiles = left, _operand_tile(design, tiling, 1)
-    memory = _arrange(design, tiling, subtiles, tiles, (1, min(1, most_in)))
+    right = _operand_tile(design, tiling, 1)
+    tiles, fewest = (left, right, scale_tile(design, tiling)), (1, min(1, most_in))
+    memory = _arrange(design, tiling, subtiles, tiles, fewest)
+    if memory.scales and memory.total > design.target.shared_bytes:
+        tiles = left, right, None
+        memory = _arrange(design, tiling, subtiles, tiles, fewest)
     for buffers in wishes:
         larger = _arrange(design, tiling, subtiles, tiles, buffers)
         if larger.total > design.target.shared_bytes:

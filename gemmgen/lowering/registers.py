@@ -12,7 +12,7 @@ from gemmgen.lowering.tiling import GROUP_WARPS, WARP, Subtiles, Tiling, ceil_di
 THREAD_LIMIT = 255
 GRANULE = 8
 # What a producer keeps after setmaxnreg, in order of preference.
-PRODUCER_BUDGETS, GATHERING_BUDGETS = (40, 24), (40,)
+PRODUCER_BUDGETS, COPYING_BUDGETS = (40, 24), (40,)
 # Addresses, counters and temporaries, as ptxas compiles them: with fewer than the first a kernel cannot work,
 # and the second leaves it at ease.
 LEAST_OVERHEAD, USUAL_OVERHEAD = 24, 40
@@ -106,7 +106,7 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
         tiling.accumulators + _vector_registers(design, tiling) + _loader_registers(design, tiling, memory)
     )
     if scales := block_scales(design, tiling):
-        fixed += scales.registers
+        fixed += scales.products if memory.scales else scales.registers
     least_for_mma, usual_for_mma = design.family.registers(design, tiling)
     usual = fixed + usual_for_mma + USUAL_OVERHEAD
     # A plain wgmma main loop needs so little else that the groups' few registers fit beside it.
@@ -136,13 +136,14 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
         blocks, at_launch = _decoding_blocks(design, tiling, memory, usual) or (blocks, at_launch)
     consumer, producer = at_launch, None
     if specialized and consumers > 1 and blocks == 1 and wanted + GRANULE > at_launch:
-        for producer in GATHERING_BUDGETS if design.gather else PRODUCER_BUDGETS:
+        for producer in COPYING_BUDGETS if design.gather or memory.scales else PRODUCER_BUDGETS:
             consumer = _share(at_launch * groups - producer, consumers)
             if consumer >= usual:
                 break
     spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
     held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
-    producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized
+    busy_warps = max(1, design.loading_warps) * specialized + bool(memory.scales)
+    producer_warps = GROUP_WARPS if producer else busy_warps
     threads = (tiling.consumer_warps + producer_warps) * WARP
     least = fixed + least_for_mma + LEAST_OVERHEAD
     is_demanding = (

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from gemmgen.dtypes import DTYPES
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.tiling import WARP, Tiling, ceil_div
 from gemmgen.manifest.format import SCALE_BLOCK
+
+_COPIED_TYPE = "fp32"  # cp.async moves no less than four bytes
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,25 @@ class ThreadScales:
     k_block = SCALE_BLOCK
 
     @property
+    def products(self) -> int:
+        return self.depths * self.fragments * self.rows * self.columns
+
+    @property
     def registers(self) -> int:
         """Counts the fetched scales, their addresses, and the products of scales that ptxas keeps."""
-        return 2 * (self.depths + 1) * self.loads + self.depths * self.fragments * self.rows * self.columns
+        return 2 * (self.depths + 1) * self.loads + self.products
+
+
+@dataclass(frozen=True)
+class ScaleTile:
+    """A stage holds so many scales of the tile's rows, and then so many of its columns."""
+
+    rows: int
+    columns: int
+
+    @property
+    def bytes(self) -> int:
+        return (self.rows + self.columns) * DTYPES[_COPIED_TYPE].size
 
 
 def block_scales(design: Design, tiling: Tiling) -> ThreadScales | None:
@@ -45,3 +64,19 @@ def block_scales(design: Design, tiling: Tiling) -> ThreadScales | None:
         loads=1
         + ceil_div(tiling.warp_columns if design.swap_ab else tiling.fragments * microtile.rows, WARP),
     )
+
+
+def scale_tile(design: Design, tiling: Tiling) -> ScaleTile | None:
+    """Returns None unless a spare warp of the producer can copy the scales into the stages, with a gain.
+
+    The gain comes from reading them a K block early, which needs a main loop that looks ahead. With `swap_ab`
+    a thread has too many scales to hold those of two blocks.
+    """
+    scales = block_scales(design, tiling)
+    if not scales or not design.has_producer or design.gather or design.swap_ab:
+        return None
+    is_copyable = set(scales.dtypes) == {_COPIED_TYPE} and design.tile[2] == SCALE_BLOCK
+    if not is_copyable or not design.family.main_loop(design, tiling).looks_ahead:
+        return None
+    rows = tiling.warps_down * tiling.fragments * tiling.microtile.rows
+    return ScaleTile(rows, tiling.columns // scales.column_step)

@@ -62,6 +62,14 @@ constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K wh
 constexpr int SCALE_ROWS = {{ scales.row_block }}, SCALE_COLUMNS = {{ scales.column_block }}, SCALE_K = {{ scales.k_block }};
 constexpr int ROW_SCALES = {{ scales.rows }}, COLUMN_SCALES = {{ scales.columns }}, SCALE_DEPTHS = {{ scales.depths }};
 constexpr int SCALE_STEP = {{ scales.column_step }};  // columns of a warp that are sure to share a scale
+{% if memory.scales %}
+
+// A stage holds a scale for each row of the tile, and then one for every SCALE_STEP columns.
+struct ScaleTile {
+  static constexpr unsigned RING = {{ memory.offsets["SCALE_RING"] }};
+  static constexpr int ROWS = {{ memory.scales.rows }}, COLUMNS = {{ memory.scales.columns }}, BYTES = {{ memory.scales.bytes }};
+};
+{% endif %}
 
 {% endif %}
 // A warp's results{{ ", one for each pair of gate and up," if gated }} leave in subtiles. A subtile is a few microtiles of one fragment.

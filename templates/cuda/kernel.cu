@@ -47,6 +47,10 @@
 {% endif %}
 {% include "cuda/loader/" ~ design.loader ~ ".cuh" %}
 
+{% if memory.scales %}
+{% include "cuda/loader/scales.cuh" %}
+
+{% endif %}
 {% if weight %}
 // ---- Decoder ----
 
@@ -56,7 +60,7 @@
 // ---- MMA ----
 
 {% if scales %}
-{% include "cuda/mma/scales.cuh" %}
+{% include "cuda/mma/staged_scales.cuh" if memory.scales else "cuda/mma/scales.cuh" %}
 
 {% elif design.transposes_left %}
 {% include "cuda/mma/transposer.cuh" %}

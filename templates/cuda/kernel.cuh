@@ -36,7 +36,7 @@ namespace ptx {
 
 {{ verbatim("cuda/ptx/tma.cuh") }}
 {% endif %}
-{% if "cp_async" in design.target.features and (design.gather or design.loader == "copy") %}
+{% if "cp_async" in design.target.features and (design.gather or memory.scales or design.loader == "copy") %}
 
 {{ verbatim("cuda/ptx/copy.cuh") }}
 {% endif %}

@@ -10,6 +10,9 @@
 {{ row(warps(tiling.consumer_warps, design.loading_warps), "produce: they gather %s into the stages, and one of their threads loads %s by TMA" % (("Left", "Right") if design.gathers[0] else ("Right", "Left"))) }}
 {% elif design.has_producer %}
 {{ row(warps(tiling.consumer_warps, 1), "produces: one of its threads fills the stages by TMA") }}
+{% if memory.scales %}
+{{ row(warps(tiling.consumer_warps + 1, 1), "copies the block scales into the stages") }}
+{% endif %}
 {% elif design.loader == "tma" %}
 {{ row("warp 0", "also fills the stages by TMA, from one of its threads") }}
 {% else %}
@@ -22,6 +25,7 @@
 {{ row(memory.rings[1], "the ring of Right: %d x %d bytes" % (design.stages, memory.right.bytes)) }}
 {% set regions = {
   "OUT_STAGING": "buffers for the output's subtiles, %d for each consumer warp" % memory.out_buffers,
+  "SCALE_RING": "the ring of block scales",
   "FULL_BARRIERS": "an mbarrier for each stage, which says that it is full",
   "EMPTY_BARRIERS": "an mbarrier for each stage, which says that it is empty",
   "ORDER_BARRIERS": "the mbarriers by which the warpgroups take turns",

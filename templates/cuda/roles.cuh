@@ -1,9 +1,12 @@
 {% set consume = "consume<Scheduler, Pipeline, Accumulator, Epilogue>(args, Warp{warp})" %}
 {% macro wait_for_stage() %}
-{% if scales %}
+{% if scales and not memory.scales %}
 acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
 {% endif %}
 pipeline.wait(stage);
+{% if memory.scales %}
+acc.next_scales.read(stage, warp);
+{% endif %}
 {% endmacro %}
 // These parts are defined further down. The roles are templates over them only so that the roles can come first.
 class Scheduler;    // hands out tiles
@@ -27,6 +30,9 @@ DEVICE void take_roles(const Arguments& args);
 {% if design.has_producer %}
 template <class Loader>
 DEVICE void produce(const Arguments& args);
+{% endif %}
+{% if memory.scales %}
+DEVICE void copy_scales(const Arguments& args);
 {% endif %}
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
@@ -62,7 +68,10 @@ DEVICE void take_roles(const Arguments& args) {
 {% if registers.producer %}
     ptx::shrink_registers<PRODUCER_REGISTERS>();
 {% endif %}
-    {{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
+{% if memory.scales %}
+    if (warp == CONSUMER_WARPS + 1) copy_scales(args);  // first, or ptxas would take this warp to diverge
+{% endif %}
+    {{ "else " if memory.scales }}{{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
@@ -135,7 +144,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% elif vectors or matrices %}
     epilogue.fetch_operands(work);
 {% endif %}
-    Accumulator acc{{ "({args, work, warp})" if scales }};
+    Accumulator acc{{ "({args, work, warp})" if scales and not memory.scales }};
 {% if weight and weight.scales_sums %}
     const typename Accumulator::SumScales sum_scales(args, work, warp);
 {% endif %}
@@ -153,7 +162,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% if not main_loop.looks_ahead %}
       {{ wait_for_stage() | trim | indent(6) }}
 {% endif %}
-      acc.multiply(pipeline, stage, warp, work, block);  // and release {{ "the previous stage" if main_loop.overlaps_blocks else "the stage" }}
+      acc.multiply(pipeline, stage, warp, work, block);  // and release {{ "the previous stage" if main_loop.releases_previous else "the stage" }}
 {% if registers.held_subtiles %}
       epilogue.store_held();  // one subtile of the previous tile, while the tensor cores are busy
 {% endif %}

@@ -61,7 +61,7 @@ inline void store_two_matrices(u32 address, u32 a, u32 b) { store_matrices<TRANS
 template <bool TRANSPOSE>
 inline void load_matrices(u32 (&words)[4], u32 address) { machine::load_matrices(address, words, TRANSPOSE); }
 
-using machine::arrive_after_copies, machine::commit_copies, machine::copy_chunk;
+using machine::arrive_after_copies, machine::commit_copies, machine::copy_chunk, machine::copy_word;
 
 inline void copy_or_clear_chunk(u32 target, const void* source, bool is_cleared) {
   copy_chunk(target, source, is_cleared ? 0 : sizeof(Chunk));

@@ -31,6 +31,7 @@ const void* peer_shared(u32 address, u32 size);
 u32 atomic_add(const u32* counter, u32 amount);
 void store_matrices(u32 address, const u32* registers, u32 count, bool transpose);
 void load_matrices(u32 address, u32* registers, bool transpose);
+void copy_word(u32 target, const void* source);
 void copy_chunk(u32 target, const void* source, u32 bytes), commit_copies(), wait_for_copies(u32 pending);
 void arrive_after_copies(u32 barrier);
 void init_barrier(u32 barrier, u32 arrivals), arrive(u32 barrier, u32 bytes), arrive_remotely(u32 barrier);

@@ -37,6 +37,11 @@ class MainLoop:
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
     decoded_steps: int = 0  # a left operand is brought into registers for so many MMAs along K at a time
 
+    @property
+    def releases_previous(self) -> bool:
+        """Says whether a stage is released only once the next K block's MMAs have started."""
+        return self.overlaps_blocks or self.looks_ahead
+
 
 class Family(ABC):
     name: str  # also names its templates, in templates/cuda/mma and templates/cuda/ptx

@@ -38,7 +38,7 @@ struct OrderBarrier {
 // One thread runs this.
 DEVICE void init_barriers() {
   for (u32 stage = 0; stage < STAGES; ++stage) {
-    ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather }});
+    ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather else " + 32" if memory.scales }});
     ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS - 1));
   }
 {% if tiling.teams > 1 %}

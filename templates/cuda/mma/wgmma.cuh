@@ -40,9 +40,12 @@ class Accumulator : public MmaSums {
   }
 
   template <int COLUMNS>
-  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_next" if main_loop.looks_ahead }}) {
+  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_previous, bool has_next" if main_loop.looks_ahead }}) {
     const Descriptor<Left> left(stage, warp.group_row());
     const Descriptor<Right> right(stage, warp.column());
+{% if memory.scales %}
+    const Scales scales = next_scales;
+{% endif %}
 #pragma unroll
     for (int first = 0; first < SHORT_SUMS; first += SUMS_IN_FLIGHT) {
       Register recent[SUMS_IN_FLIGHT][MMA_REGISTERS];
@@ -51,17 +54,21 @@ class Accumulator : public MmaSums {
       for (int slot = 0; slot < SUMS_IN_FLIGHT; ++slot)
         start_short_sum<COLUMNS>(recent[slot], first + slot, left, right);
       ptx::mma_commit();
-{% if scales %}
+{% if scales and not memory.scales %}
       if (first == 0) scales.spread();
 {% endif %}
 {% if main_loop.looks_ahead %}
+      if (first == 0 && has_previous) pipeline.release(previous);
       if (first + SUMS_IN_FLIGHT == SHORT_SUMS) {  // the next block's wait, while the tensor cores are busy
-{% if scales %}
+{% if scales and not memory.scales %}
         scales.advance();
 {% endif %}
         Stage next = stage;
         next.advance();
         if (has_next) pipeline.wait(next);
+{% if memory.scales %}
+        next_scales.read(has_next ? next : stage, warp);
+{% endif %}
       }
 {% endif %}
       ptx::mma_wait<0>();
@@ -145,9 +152,9 @@ class Accumulator : public MmaSums {
     else if constexpr (COLUMNS > NARROWEST) issue<COLUMNS - WIDTH_STEP>(stage, warp, width{{ ", pipeline, has_previous" if releases }});
   }
 {% endif %}
-{% if main_loop.overlaps_blocks %}
+{% if main_loop.releases_previous %}
 
-  Stage previous;  // its MMAs stay in flight while the next block's are issued
+  Stage previous;  // {{ "its MMAs stay in flight while the next block's are issued" if main_loop.overlaps_blocks else "its release would delay the next block's MMAs, so it follows them" }}
 {% endif %}
 
  public:
@@ -158,6 +165,9 @@ class Accumulator : public MmaSums {
 {% if not arithmetic.promotion %}
   DEVICE Accumulator() { pin_results(); }
 
+{% elif memory.scales %}
+  Scales next_scales;  // read a K block early, or ptxas would wait for them between two MMAs
+
 {% elif scales %}
   Scales scales;
 
@@ -165,9 +175,9 @@ class Accumulator : public MmaSums {
 
 {% endif %}
   DEVICE void multiply(Pipeline& pipeline, Stage stage, Warp warp, const Work& work, int block) {
-    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block + 1 < work.blocks" if main_loop.looks_ahead }}{{ ", pipeline, block > 0" if releases }});
-{% if main_loop.overlaps_blocks %}
-{% if not releases %}
+    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block > 0, block + 1 < work.blocks" if main_loop.looks_ahead }}{{ ", pipeline, block > 0" if releases }});
+{% if main_loop.releases_previous %}
+{% if main_loop.overlaps_blocks and not releases %}
     ptx::mma_wait<1>();
     if (block > 0) pipeline.release(previous);
 {% endif %}
@@ -185,7 +195,7 @@ class Accumulator : public MmaSums {
     ptx::mma_wait<0>();
     pin_results();
 {% endif %}
-{% if main_loop.overlaps_blocks %}
+{% if main_loop.releases_previous %}
     if (work.blocks > 0) pipeline.release(previous);
 {% endif %}
     unpack();

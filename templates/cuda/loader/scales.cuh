@@ -1,0 +1,57 @@
+// A warp's lanes take turns over the COUNT scales that a stage holds of one operand, one for every STEP rows or
+// columns. Each instruction here delays a consumer warp, so the addresses are worked out once for each tile.
+template <typename Tile, int COUNT, int STEP, int BLOCK>
+class ScaleCopier {
+  static constexpr int PASSES = (COUNT + 31) / 32;
+  const char* sources[PASSES];
+
+  // Spare lanes repeat the last copy, which is cheaper than a branch.
+  DEVICE static u32 index(int pass) { return smaller(pass * 32 + lane(), COUNT - 1); }
+
+ public:
+  // Results past the matrix are never stored, so they take the last scale.
+  DEVICE ScaleCopier(const fp32* first, i64 step, int start, int size) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const u32 in_tile = index(pass) * STEP;
+{% if gated %}
+      const u32 inside = smaller(start + Runs<Tile>::in_half(in_tile), size - 1) + Runs<Tile>::is_up(in_tile) * size;
+{% else %}
+      const u32 inside = smaller(start + in_tile, size - 1);
+{% endif %}
+      sources[pass] = reinterpret_cast<const char*>(first + inside / BLOCK * step);
+    }
+  }
+
+  // Copies one K block's scales, and moves on to the next.
+  DEVICE void copy(u32 target, i64 k_step) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      ptx::copy_word(target + index(pass) * sizeof(fp32), sources[pass]);
+      sources[pass] += k_step * i64(sizeof(fp32));
+    }
+  }
+};
+
+// A warp of the producer follows the Loader through the same K blocks, and adds their scales to each stage.
+DEVICE void copy_scales(const Arguments& args) {
+  Scheduler scheduler;
+  Stage stage;
+  ptx::wait_for_previous_kernel();
+  for (Work work; scheduler.next(args, work);) {
+{% for side, way, step in (("left", "row", 1), ("right", "column", "SCALE_STEP")) %}
+    ScaleCopier<{{ side | capitalize }}, ScaleTile::{{ way | upper }}S, {{ step }}, SCALE_{{ way | upper }}S> {{ way }}s(
+        args.{{ side }}_scales + work.batch * args.{{ side }}_scales_batch_stride + work.first_block * args.{{ side }}_scales_k_step,
+        args.{{ side }}_scales_step, work.{{ way }}, args.{{ way }}s);
+{% endfor %}
+#pragma unroll 1
+    for (; work.blocks > 0; --work.blocks, stage.advance()) {
+      ptx::{{ "wait_for_peers" if tiling.multicast else "wait" }}(empty(stage), stage.parity ^ 1);
+      rows.copy(stage.address<ScaleTile>(), args.left_scales_k_step);
+      columns.copy(stage.address<ScaleTile>() + ScaleTile::ROWS * sizeof(fp32), args.right_scales_k_step);
+      ptx::arrive_after_copies(full(stage));
+    }
+  }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();  // a thread must outlive its copies
+}
