@@ -133,7 +133,7 @@ def _arrange(
         regions[f"STAGING_OF_{name}"] = _aligned(warps * in_buffers * subtiles.size(dtype))
     regions |= {table.name: table.bytes for table in block_tables(design, tiling)}
     if scales:
-        regions["SCALE_RING"] = design.stages * scales.bytes
+        regions["SCALE_RING"] = ceil_div(design.stages * scales.bytes, BARRIER_BYTES) * BARRIER_BYTES
     if design.loader == "tma":
         regions["FULL_BARRIERS"] = regions["EMPTY_BARRIERS"] = design.stages * BARRIER_BYTES
     if tiling.teams > 1:

@@ -66,17 +66,20 @@ def block_scales(design: Design, tiling: Tiling) -> ThreadScales | None:
     )
 
 
-def scale_tile(design: Design, tiling: Tiling) -> ScaleTile | None:
-    """Returns None unless a spare warp of the producer can copy the scales into the stages, with a gain.
+def can_stage_scales(design: Design) -> bool:
+    """Says whether a spare warp of the producer can copy the scales into the stages.
 
-    The gain comes from reading them a K block early, which needs a main loop that looks ahead. With `swap_ab`
-    a thread has too many scales to hold those of two blocks.
+    They are read a K block early, and with `swap_ab` a thread has too many to hold those of two blocks.
     """
+    if not design.scaling or not design.has_producer or design.gather or design.swap_ab:
+        return False
+    return set(design.signature.scale_dtypes) == {_COPIED_TYPE} and design.tile[2] == SCALE_BLOCK
+
+
+def scale_tile(design: Design, tiling: Tiling) -> ScaleTile | None:
+    """Staged scales gain only in a main loop that looks ahead."""
     scales = block_scales(design, tiling)
-    if not scales or not design.has_producer or design.gather or design.swap_ab:
-        return None
-    is_copyable = set(scales.dtypes) == {_COPIED_TYPE} and design.tile[2] == SCALE_BLOCK
-    if not is_copyable or not design.family.main_loop(design, tiling).looks_ahead:
+    if not scales or not can_stage_scales(design) or not design.family.main_loop(design, tiling).looks_ahead:
         return None
     rows = tiling.warps_down * tiling.fragments * tiling.microtile.rows
     return ScaleTile(rows, tiling.columns // scales.column_step)

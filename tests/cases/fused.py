@@ -126,6 +126,7 @@ def odd_halves(kernel: Kernel) -> None:
 
 
 _KINDS = {
+    "staged_straddling": {"tile": "128x224x128"},
     "wide": {"tile": "128x256x128"},
     "straddling": {"tile": "64x96x256"},
     "swapped": {"tile": "32x64x128", "swap_ab": True},

@@ -47,6 +47,12 @@ STRUCTURES = {
     "looking_ahead": structure(
         "bias", "128x256x128", "cooperative", "persistent", **typed("block_fp8"), cluster="2x1", grouped=True
     ),
+    "staged_gated_scales": structure(
+        "gated", "128x256x128", "cooperative", "split_k", **typed("block_fp8"), split_k=2
+    ),
+    "staged_straddling_scales": structure(
+        "plain", "112x224x128", "cooperative", "persistent", **typed("block_fp8"), cluster="1x2"
+    ),
     "looking_ahead_in_turn": structure(
         "plain", "128x96x128", "pingpong", "stream_k", **typed("block_fp8"), stages=3
     ),

@@ -205,6 +205,13 @@ FAULTS = {
     ),
     "gate loaded for up": ("gated", "at_tile", r": args\.up_map", ": args.right_map", WRONG),
     "scales of the first block only": ("block_scales", "ring_laps", r"next\[i\] \+= step;", "", WRONG),
+    "staged scales of the first block only": (
+        "staged_straddling_scales",
+        "ring_laps",
+        r"sources\[pass\] \+= k_step",
+        "k_step",
+        WRONG,
+    ),
     "stores past a group": ("groups", "above_tile", r"work\.end - corner", "args.rows - corner", WRONG),
     **{
         f"{name} read before they are written": (

@@ -34,13 +34,14 @@ class MainLoop:
     overlaps_blocks: bool = False  # one K block's MMAs stay in flight while the next block's are issued
     short_sums: int = 0  # how many are in flight together, before they are promoted
     looks_ahead: bool = False  # the wait for the next stage comes while the last fragment's MMAs run
+    releases_late: bool = False  # a promoted stage's release comes while the next K block's first MMAs run
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
     decoded_steps: int = 0  # a left operand is brought into registers for so many MMAs along K at a time
 
     @property
     def releases_previous(self) -> bool:
         """Says whether a stage is released only once the next K block's MMAs have started."""
-        return self.overlaps_blocks or self.looks_ahead
+        return self.overlaps_blocks or self.releases_late
 
 
 class Family(ABC):

@@ -8,10 +8,12 @@ from gemmgen.language.schedule import Schedule, Types
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import base
 from gemmgen.lowering.registers import GRANULE
+from gemmgen.lowering.scaling import can_stage_scales
 from gemmgen.lowering.tiling import FRAGMENT_ROWS, GROUP_WARPS, MICROTILE_COLUMNS, MMA_ROWS, Tiling, ceil_div
 from gemmgen.lowering.weights import FRAGMENT_REGISTERS, weight_tile
 from gemmgen.targets import Target
 
+NARROWEST_BALANCED_TRANSPOSE = 192  # columns: narrower MMAs hide neither the loads nor the choice of a width
 _LAUNCH_OVERHEAD = 26  # registers that ptxas demands beside one instruction's accumulators
 _SHORT_SUM_REGISTERS = 64
 _FEW_SUMS, _MANY_SUMS = 32, 128  # of a thread
@@ -43,13 +45,14 @@ class Wgmma(base.Family):
 
         That beats a repack where each warpgroup has one fragment. More than two have too few registers.
         """
-        rows, down = design.oriented(design.tile)[0], design.oriented(design.warps)[0]
+        (rows, columns), down = design.oriented(design.tile), design.oriented(design.warps)[0]
         return (
             design.arithmetic.unit == "tf32"
             and design.backend == "cuda"
             and design.tile[2] % (2 * design.arithmetic.depth) == 0
             and rows <= FRAGMENT_ROWS * down
             and math.prod(design.warps) <= 2 * GROUP_WARPS
+            and (design.scheduler != "balanced" or columns >= NARROWEST_BALANCED_TRANSPOSE)
         )
 
     def column_step(self, design: Design) -> int:
@@ -71,9 +74,13 @@ class Wgmma(base.Family):
         count = ceil_div(design.tile[2], design.arithmetic.promotion) * tiling.fragments
         fitting = range(1, _SHORT_SUM_REGISTERS // tiling.fragment_values + 1)
         together = max((each for each in fitting if count % each == 0), default=1)
-        # Looking ahead gains up to 7% where fragments are promoted in turn, and loses as much elsewhere.
-        looks_ahead = together < tiling.fragments and design.stages > 2
-        return base.MainLoop(short_sums=together, looks_ahead=looks_ahead)
+        # Looking ahead gains up to 7% where fragments are promoted in turn, and up to 10% where it lets wide
+        # warpgroups read their scales early. It loses as much elsewhere.
+        is_wide = tiling.fragment_values >= _SHORT_SUM_REGISTERS and tiling.tile_warps > GROUP_WARPS
+        gains = together < tiling.fragments or (is_wide and can_stage_scales(design))
+        looks_ahead = gains and design.stages > 2
+        releases_late = looks_ahead and bool(design.scaling)
+        return base.MainLoop(short_sums=together, looks_ahead=looks_ahead, releases_late=releases_late)
 
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
         if design.quantization or design.transposes_left:

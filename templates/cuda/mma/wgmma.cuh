@@ -40,7 +40,7 @@ class Accumulator : public MmaSums {
   }
 
   template <int COLUMNS>
-  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_previous, bool has_next" if main_loop.looks_ahead }}) {
+  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_next" if main_loop.looks_ahead }}{{ ", bool has_previous" if main_loop.releases_late }}) {
     const Descriptor<Left> left(stage, warp.group_row());
     const Descriptor<Right> right(stage, warp.column());
 {% if memory.scales %}
@@ -57,8 +57,10 @@ class Accumulator : public MmaSums {
 {% if scales and not memory.scales %}
       if (first == 0) scales.spread();
 {% endif %}
-{% if main_loop.looks_ahead %}
+{% if main_loop.releases_late %}
       if (first == 0 && has_previous) pipeline.release(previous);
+{% endif %}
+{% if main_loop.looks_ahead %}
       if (first + SUMS_IN_FLIGHT == SHORT_SUMS) {  // the next block's wait, while the tensor cores are busy
 {% if scales and not memory.scales %}
         scales.advance();
@@ -175,7 +177,7 @@ class Accumulator : public MmaSums {
 
 {% endif %}
   DEVICE void multiply(Pipeline& pipeline, Stage stage, Warp warp, const Work& work, int block) {
-    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block > 0, block + 1 < work.blocks" if main_loop.looks_ahead }}{{ ", pipeline, block > 0" if releases }});
+    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block + 1 < work.blocks" if main_loop.looks_ahead }}{{ ", block > 0" if main_loop.releases_late }}{{ ", pipeline, block > 0" if releases }});
 {% if main_loop.releases_previous %}
 {% if main_loop.overlaps_blocks and not releases %}
     ptx::mma_wait<1>();
