@@ -9,6 +9,7 @@ from gemmgen.completion.candidates import RASTER, stage_limit
 from gemmgen.completion.outlines import Outline
 from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.families import FAMILIES
+from gemmgen.lowering.families.wgmma import NARROWEST_BALANCED_TRANSPOSE
 from gemmgen.lowering.tiling import MAX_MMA_COLUMNS, MMA_ROWS, ceil_div
 from gemmgen.model.table import Table
 from gemmgen.model.workload import arithmetic_of
@@ -50,6 +51,7 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
     lone_rows = MMA_ROWS * (1 + (outline.swap_ab and schedule.epilogue.is_gated))
     in_cluster = 1 < slices <= target.max_cluster // (down * across) and not schedule.max_sms
     is_transposing = arithmetic.unit == "tf32" and schedule.backend == "cuda" and lone_rows == MMA_ROWS
+    is_transposing &= scheduler != "balanced" or columns >= NARROWEST_BALANCED_TRANSPOSE
     return (
         *(rows, columns, depth, down, across, slices, stages),
         ceil_div(schedule.raster or RASTER, down),

@@ -34,6 +34,7 @@ _DECODING = {
 }
 _LEAST_DECODING = 22  # the model was fitted to a loop of so many, and credits no shorter one
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
+_LEAST_BATCH = 128 * 128 * 16  # products that take as long as loading a batch of tf32 into registers
 _GATHER = 6  # operations for each element
 _GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
@@ -147,6 +148,7 @@ class _Stream(NamedTuple):
     requests: Numbers  # for a block's tile
     straddles: Numbers
     repacked_bytes: Numbers  # read and written
+    is_mn_major: Numbers
 
 
 def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
@@ -182,6 +184,7 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
         requests=fetched / line,
         straddles=~(_is_multiple(stride, line) | is_repacked),  # a copy starts on cache lines
         repacked_bytes=is_repacked * elements * (given + stored),
+        is_mn_major=np.logical_not(is_k_major),
     )
 
 
@@ -190,7 +193,7 @@ def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quant
     size, none = quantization.bytes_per_weight, np.zeros_like(t.rows)
     lines = t.rows * t.depth * size / LINE
     total = grid.rows * (workload.depth * grid.batch * size)
-    return _Stream(total, lines, none, STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS, none, none)
+    return _Stream(total, lines, none, STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS, *[none] * 3)
 
 
 def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: str) -> Numbers:
@@ -242,6 +245,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
             short_sums = sums * ceil_div(t.depth, arithmetic.promotion) - (sums >= 4)
     kind = f"{family.name}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
     products = rows * t.depth * len(arithmetic.products)
+    batches = np.maximum(2, t.depth / (4 * arithmetic.depth)) * t.transposes_left * left.is_mn_major
+    products = np.maximum(products, batches * _LEAST_BATCH / g.width)
 
     # A tile that overhangs holds up a single wave; later waves even it out.
     panels, across = g.panels / g.batch, g.tiles / g.panels
