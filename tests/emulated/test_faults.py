@@ -204,7 +204,13 @@ FAULTS = {
         WRONG,
     ),
     "gate loaded for up": ("gated", "at_tile", r": args\.up_map", ": args.right_map", WRONG),
-    "scales of the first block only": ("block_scales", "ring_laps", r"next\[i\] \+= step;", "", WRONG),
+    "scales of the first block only": (
+        "looking_ahead_unspecialized",
+        "ring_laps",
+        r"next\[i\] \+= step;",
+        "",
+        WRONG,
+    ),
     "staged scales of the first block only": (
         "staged_straddling_scales",
         "ring_laps",
