@@ -10,6 +10,7 @@ from gemmgen.completion.candidates import RASTER, stage_limit
 from gemmgen.completion.outlines import Outline
 from gemmgen.language.schedule import DEFAULT_LOAD_BYTES, Schedule
 from gemmgen.lowering.families import FAMILIES
+from gemmgen.lowering.families.wgmma import NARROWEST_BALANCED_TRANSPOSE
 from gemmgen.lowering.registers import RESERVED_BYTES, THREAD_LIMIT
 from gemmgen.lowering.tiling import FRAGMENT_ROWS, MAX_MMA_COLUMNS, MMA_ROWS, WARP, ceil_div
 from gemmgen.model.table import Table
@@ -74,6 +75,8 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
     widest = _WIDEST_PROMOTED if arithmetic.promotion else MAX_MMA_COLUMNS
     lone_rows = MMA_ROWS * (1 + (outline.swap_ab and schedule.epilogue.is_gated))
     in_cluster = 1 < slices <= target.max_cluster // (down * across) and not schedule.max_sms
+    is_transposing = arithmetic.unit == "tf32" and schedule.backend == "cuda" and lone_rows == MMA_ROWS
+    is_transposing &= scheduler != "balanced" or columns >= NARROWEST_BALANCED_TRANSPOSE
     return (
         *(rows, columns, depth, down, across, slices, stages),
         ceil_div(schedule.raster or RASTER, down),
@@ -88,6 +91,7 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
         4 * arithmetic.words * m * n / stage_bytes,
         threads / WARP,
         _residents(schedule, outline, threads, stages * stage_bytes) if family.uses_tensor_cores else 1,
+        is_transposing and rows <= MMA_ROWS * (1 + (kind != "pingpong")),
     )
 
 

@@ -36,6 +36,7 @@ _DECODING = {
 # The model credits no shorter loop than it was fitted to. The deepest K block shares out the loop's overhead.
 _LEAST_DECODING, _LEAST_DEEP_DECODING, _DEEP = 22, 19, 256
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
+_LEAST_BATCH = 128 * 128 * 16  # products that take as long as loading a batch of tf32 into registers
 _GATHER = 6  # operations for each element
 _GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
@@ -162,6 +163,7 @@ class _Stream(NamedTuple):
     copies: Numbers  # a warp's instructions that load a tile without TMA
     is_held: Numbers  # they are too narrow for cp.async
     line_reads: Numbers  # requests for a cache line, in one pass over the operand
+    is_mn_major: Numbers
 
 
 def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
@@ -174,6 +176,9 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
     layout = replace(schedule.layout, **_GROUPED_LAYOUTS[cut]) if cut else schedule.layout
     always_repacked = [bool(cause) for cause in arithmetic.repack_causes(layout, cut)]
     along_k, is_forced = oriented(table, layout.along_k)[side], oriented(table, always_repacked)[side]
+    if side == 0:
+        turned = [bool(cause) for cause in arithmetic.repack_causes(layout, cut, (True, True))]
+        is_forced = np.where(table.transposes_left, oriented(table, turned)[side], is_forced)
     is_regular = oriented(table, (int(cut != "m"), 1))[side] * (1 - side * table.is_balanced)
     size, extent = (grid.columns, table.columns) if side else (grid.rows, table.rows)
     stored = arithmetic.size * arithmetic.planes
@@ -200,6 +205,7 @@ def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
         copies=extent * table.depth * stored / (WARP * unit),
         is_held=unit < NARROWEST_COPY,
         line_reads=(1 - table.is_copied) * (1 + straddles) * (LINE / stride) * (stride < LINE),
+        is_mn_major=np.logical_not(is_k_major),
     )
 
 
@@ -209,7 +215,7 @@ def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quant
     lines = t.rows * t.depth * size / LINE
     total = grid.rows * (workload.depth * grid.batch * size)
     run, requests = STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS
-    return _Stream(total, lines, none, run, requests, none, none, lines * LINE / (WARP * CHUNK), none, none)
+    return _Stream(total, lines, none, run, requests, none, none, lines * LINE / (WARP * CHUNK), *[none] * 3)
 
 
 def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: str) -> Numbers:
@@ -264,6 +270,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     is_warp_fed = t.is_copied * family.uses_tensor_cores
     kind = f"{family.name}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
     products = rows * t.depth * len(arithmetic.products)
+    batches = np.maximum(2, t.depth / (4 * arithmetic.depth)) * t.transposes_left * left.is_mn_major
+    products = np.maximum(products, batches * _LEAST_BATCH / g.width)
 
     # A tile that overhangs holds up a single wave; later waves even it out.
     panels, across = g.panels / g.batch, g.tiles / g.panels

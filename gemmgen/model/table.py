@@ -36,6 +36,7 @@ class Table(NamedTuple):
     sum_stages: Numbers  # the bytes of a tile's sums over those of a stage
     warps: Numbers  # that multiply
     residents: Numbers  # blocks that an SM holds at once
+    transposes_left: Numbers  # it can, so that operand's layout alone causes no repack
 
     def take(self, indices: Sequence[int] | Numbers) -> "Table":
         rows = np.asarray(indices)

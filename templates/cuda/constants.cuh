@@ -37,7 +37,7 @@ struct Left {
 {% for name, tile in (("Left", memory.left), ("Right", memory.right)) if tile is not sameas weight %}
 struct {{ name }} {
   static constexpr unsigned RING = {{ memory.rings[name == "Right"] }};
-  static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
+  static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or (design.transposes_left and not tile.k_major) or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
 {% if not family.uses_tensor_cores %}
   static constexpr bool READ_ALONG_K = {{ (tile.k_major and not design.transposed[name == "Right"]) | lower }};
 {% endif %}
@@ -60,7 +60,7 @@ constexpr int FRAGMENT_VALUES = {{ tiling.fragment_values }}, MMA_REGISTERS = {{
 constexpr int PROMOTION_K = {{ arithmetic.promotion or 0 }}, SUMS_IN_FLIGHT = {{ main_loop.short_sums }};
 
 {% if main_loop.decoded_steps %}
-constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K whose weights are decoded together
+constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K whose {{ "weights are decoded" if weight else "left operands are loaded" }} together
 
 {% endif %}
 {% if scales %}
@@ -68,6 +68,14 @@ constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K wh
 constexpr int SCALE_ROWS = {{ scales.row_block }}, SCALE_COLUMNS = {{ scales.column_block }}, SCALE_K = {{ scales.k_block }};
 constexpr int ROW_SCALES = {{ scales.rows }}, COLUMN_SCALES = {{ scales.columns }}, SCALE_DEPTHS = {{ scales.depths }};
 constexpr int SCALE_STEP = {{ scales.column_step }};  // columns of a warp that are sure to share a scale
+{% if memory.scales %}
+
+// A stage holds a scale for each row of the tile, and then one for every SCALE_STEP columns.
+struct ScaleTile {
+  static constexpr unsigned RING = {{ memory.offsets["SCALE_RING"] }};
+  static constexpr int ROWS = {{ memory.scales.rows }}, COLUMNS = {{ memory.scales.columns }}, BYTES = {{ memory.scales.bytes }};
+};
+{% endif %}
 
 {% endif %}
 // A warp's results{{ ", one for each pair of gate and up," if gated }} leave in subtiles. A subtile is a few microtiles of one fragment.

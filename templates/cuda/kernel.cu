@@ -52,6 +52,10 @@
 {{ verbatim("cuda/loader/transposer.cuh") }}
 
 {% endif %}
+{% if memory.scales %}
+{% include "cuda/loader/scales.cuh" %}
+
+{% endif %}
 {% if weight %}
 // ---- Decoder ----
 
@@ -61,7 +65,10 @@
 // ---- MMA ----
 
 {% if scales %}
-{% include "cuda/mma/scales.cuh" %}
+{% include "cuda/mma/staged_scales.cuh" if memory.scales else "cuda/mma/scales.cuh" %}
+
+{% elif design.transposes_left %}
+{% include "cuda/mma/transposer.cuh" %}
 
 {% endif %}
 {% include "cuda/mma/" ~ family.name ~ ("_thin.cuh" if design.lanes_share_k else ".cuh") %}

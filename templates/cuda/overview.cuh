@@ -16,6 +16,9 @@
 {% if design.has_dispatcher %}
 {{ row(warps(tiling.consumer_warps + 1, 1), "dispatches: it finds each tile's group, and tells the other warps") }}
 {% endif %}
+{% if memory.scales %}
+{{ row(warps(tiling.consumer_warps + 1, 1), "copies the block scales into the stages") }}
+{% endif %}
 {% elif design.loader == "tma" %}
 {{ row("warp 0", "also fills the stages by TMA, from one of its threads") }}
 {% else %}
@@ -31,6 +34,7 @@
   "WORK_QUEUE": "a queue of the block's next tiles, in %d slots" % memory.work_slots,
   "POSTED_BARRIERS": "an mbarrier for each slot, which says that it holds a tile",
   "TAKEN_BARRIERS": "an mbarrier for each slot, which says that every warp has read it",
+  "SCALE_RING": "the ring of block scales",
   "FULL_BARRIERS": "an mbarrier for each stage, which says that it is full",
   "EMPTY_BARRIERS": "an mbarrier for each stage, which says that it is empty",
   "TRANSPOSED_BARRIERS": "an mbarrier for each stage, which says that it is transposed",

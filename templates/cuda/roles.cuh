@@ -1,9 +1,12 @@
 {% set consume = "consume<Scheduler, Pipeline, Accumulator, Epilogue>(args, Warp{warp})" %}
 {% macro wait_for_stage() %}
-{% if scales %}
+{% if scales and not memory.scales %}
 acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
 {% endif %}
 pipeline.wait(stage);
+{% if memory.scales %}
+acc.next_scales.read(stage, warp);
+{% endif %}
 {% endmacro %}
 // These parts are defined further down. The roles are templates over them only so that the roles can come first.
 class Scheduler;    // hands out tiles
@@ -30,6 +33,9 @@ DEVICE void produce(const Arguments& args);
 {% endif %}
 {% if design.transposing_warps %}
 DEVICE void transpose_stages(const Arguments& args, u32 warp);
+{% endif %}
+{% if memory.scales %}
+DEVICE void copy_scales(const Arguments& args);
 {% endif %}
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
@@ -70,8 +76,10 @@ DEVICE void take_roles(const Arguments& args) {
 {% endif %}
 {% if design.transposing_warps %}
     if (warp > CONSUMER_WARPS) transpose_stages(args, warp - CONSUMER_WARPS - 1);
+{% elif memory.scales %}
+    if (warp == CONSUMER_WARPS + 1) copy_scales(args);  // first, or ptxas would take this warp to diverge
 {% endif %}
-    {{ "else " if design.transposing_warps }}{{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
+    {{ "else " if design.transposing_warps or memory.scales }}{{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
@@ -146,7 +154,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% elif vectors or matrices %}
     epilogue.fetch_operands(work);
 {% endif %}
-    Accumulator acc{{ "({args, work, warp})" if scales else "(args)" if design.lanes_share_k }};
+    Accumulator acc{{ "({args, work, warp})" if scales and not memory.scales else "(args)" if design.lanes_share_k }};
 {% if weight and weight.scales_sums %}
     const typename Accumulator::SumScales sum_scales(args, work, warp);
 {% endif %}
@@ -167,7 +175,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% if not main_loop.looks_ahead %}
       {{ wait_for_stage() | trim | indent(6) }}
 {% endif %}
-      acc.multiply(pipeline, stage, warp, work, block);  // and release {{ "the previous stage" if main_loop.overlaps_blocks else "the stage" }}
+      acc.multiply(pipeline, stage, warp, work, block);  // and release {{ "the previous stage" if main_loop.releases_previous else "the stage" }}
 {% if plan.operand_lead %}
       if ({{ "certain && " if tiling.reduction }}block == larger(work.blocks - OPERAND_LEAD, 0)) epilogue.prefetch_operands(work);
 {% endif %}

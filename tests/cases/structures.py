@@ -37,11 +37,23 @@ STRUCTURES = {
     "transposing_repack": structure(
         "plain", "128x128x128", "cooperative", "persistent", **typed("int8"), layout=_ACROSS_K
     ),
+    "transposed_in_registers": structure(
+        "bias", "256x128x32", "cooperative", "balanced", **typed("tf32"), layout=_ACROSS_K, swap_ab=True
+    ),
+    "short_transposed_tile": structure(
+        "plain", "48x64x96", "pingpong", "persistent", **typed("tf32"), layout=_ACROSS_K, cluster="1x2"
+    ),
     "splitting_repack": structure("bias", "128x128x32", "cooperative", "persistent", **typed("split")),
     "gated": structure("gated_outputs", "128x256x64", "cooperative", "persistent", cluster="2x1"),
     "block_scales": structure("bias", "128x128x128", "cooperative", "persistent", **typed("block_fp8")),
     "looking_ahead": structure(
         "bias", "128x256x128", "cooperative", "persistent", **typed("block_fp8"), cluster="2x1", grouped=True
+    ),
+    "staged_gated_scales": structure(
+        "gated", "128x256x128", "cooperative", "split_k", **typed("block_fp8"), split_k=2
+    ),
+    "staged_straddling_scales": structure(
+        "plain", "112x224x128", "cooperative", "persistent", **typed("block_fp8"), cluster="1x2"
     ),
     "looking_ahead_in_turn": structure(
         "plain", "128x96x128", "pingpong", "stream_k", **typed("block_fp8"), stages=3

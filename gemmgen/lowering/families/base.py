@@ -36,8 +36,14 @@ class MainLoop:
     loads_ahead: bool = False  # a thread loads the next depth's values before it multiplies this one's
     looks_ahead: bool = False  # the wait for the next stage comes while the block's last MMAs run
     early_pairs: int = 0  # of a warp's pairs of microtiles, whose operands are then loaded a step early
+    releases_late: bool = False  # a promoted stage's release comes while the next K block's first MMAs run
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
-    decoded_steps: int = 0  # a quantized weight is decoded for so many MMAs along K at a time
+    decoded_steps: int = 0  # a left operand is brought into registers for so many MMAs along K at a time
+
+    @property
+    def releases_previous(self) -> bool:
+        """Says whether a stage is released only once the next K block's MMAs have started."""
+        return self.overlaps_blocks or self.releases_late
 
 
 class Family(ABC):
@@ -82,6 +88,10 @@ class Family(ABC):
 
     def lanes_share_k(self, design: Design) -> bool:
         """Says whether each lane of a warp multiplies other depths, and keeps all of the warp's sums."""
+        return False
+
+    def can_transpose_left(self, design: Design) -> bool:
+        """Says whether this design can still read its left operand so, where `transposes` says no."""
         return False
 
     def microtile(self, design: Design) -> Microtile:

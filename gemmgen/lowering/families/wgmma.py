@@ -1,5 +1,6 @@
 """Hopper's wgmma: a warpgroup multiplies 64 rows by up to 256 columns, straight from shared memory."""
 
+import math
 from dataclasses import replace
 
 from gemmgen.language.messages import Objections
@@ -7,10 +8,12 @@ from gemmgen.language.schedule import Schedule, Types
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import base
 from gemmgen.lowering.registers import GRANULE
+from gemmgen.lowering.scaling import can_stage_scales
 from gemmgen.lowering.tiling import FRAGMENT_ROWS, GROUP_WARPS, MICROTILE_COLUMNS, MMA_ROWS, Tiling, ceil_div
 from gemmgen.lowering.weights import FRAGMENT_REGISTERS, weight_tile
 from gemmgen.targets import Target
 
+NARROWEST_BALANCED_TRANSPOSE = 192  # columns: narrower MMAs hide neither the loads nor the choice of a width
 _LAUNCH_OVERHEAD = 26  # registers that ptxas demands beside one instruction's accumulators
 _SHORT_SUM_REGISTERS = 64
 _FEW_SUMS, _MANY_SUMS = 32, 128  # of a thread
@@ -37,6 +40,21 @@ class Wgmma(base.Family):
     def transposes(self, size: int) -> bool:
         return size == 2
 
+    def can_transpose_left(self, design: Design) -> bool:
+        """tf32 can pass through registers, in two batches for each K block.
+
+        That beats a repack where each warpgroup has one fragment. More than two have too few registers.
+        """
+        (rows, columns), down = design.oriented(design.tile), design.oriented(design.warps)[0]
+        return (
+            design.arithmetic.unit == "tf32"
+            and design.backend == "cuda"
+            and design.tile[2] % (2 * design.arithmetic.depth) == 0
+            and rows <= FRAGMENT_ROWS * down
+            and math.prod(design.warps) <= 2 * GROUP_WARPS
+            and (design.scheduler != "balanced" or columns >= NARROWEST_BALANCED_TRANSPOSE)
+        )
+
     def column_step(self, design: Design) -> int:
         doubled = (
             not design.k_major[1]  # the narrowest swizzle spans 16 elements
@@ -46,7 +64,7 @@ class Wgmma(base.Family):
         return MICROTILE_COLUMNS * (1 + doubled) * design.halves[1]
 
     def main_loop(self, design: Design, tiling: Tiling) -> base.MainLoop:
-        if design.quantization:
+        if design.quantization or design.transposes_left:
             return base.MainLoop(
                 overlaps_blocks=design.stages > 1, decoded_steps=_decoded_steps(design, tiling)
             )
@@ -56,12 +74,16 @@ class Wgmma(base.Family):
         count = ceil_div(design.tile[2], design.arithmetic.promotion) * tiling.fragments
         fitting = range(1, _SHORT_SUM_REGISTERS // tiling.fragment_values + 1)
         together = max((each for each in fitting if count % each == 0), default=1)
-        # Looking ahead gains up to 7% where fragments are promoted in turn, and loses as much elsewhere.
-        looks_ahead = together < tiling.fragments and design.stages > 2
-        return base.MainLoop(short_sums=together, looks_ahead=looks_ahead)
+        # Looking ahead gains up to 7% where fragments are promoted in turn, and up to 10% where it lets wide
+        # warpgroups read their scales early. It loses as much elsewhere.
+        is_wide = tiling.fragment_values >= _SHORT_SUM_REGISTERS and tiling.tile_warps > GROUP_WARPS
+        gains = together < tiling.fragments or (is_wide and can_stage_scales(design))
+        looks_ahead = gains and design.stages > 2
+        releases_late = looks_ahead and bool(design.scaling)
+        return base.MainLoop(short_sums=together, looks_ahead=looks_ahead, releases_late=releases_late)
 
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
-        if design.quantization:
+        if design.quantization or design.transposes_left:
             return _decoding_registers(design, tiling)
         recent = self.main_loop(design, tiling).short_sums * tiling.fragment_values
         return recent + GRANULE * bool(recent), recent  # with fewer, ptxas serializes the MMAs
@@ -98,12 +120,14 @@ def _decoded_steps(design: Design, tiling: Tiling) -> int:
     most = (2 if is_crowded or tiling.accumulators > _MANY_SUMS else 4) // tiling.fragments
     if tiling.consumer_warps == 3 * GROUP_WARPS and _FEW_SUMS // 4 < tiling.accumulators <= _FEW_SUMS // 2:
         most = 1  # or the block would take just over half the registers, and keep the next kernel's out
-    return max(1, min(most, design.tile[2] // (2 * design.arithmetic.depth)))
+    return math.gcd(max(1, most), design.tile[2] // (2 * design.arithmetic.depth))
 
 
 def _decoding_registers(design: Design, tiling: Tiling) -> tuple[int, int]:
     batch = FRAGMENT_REGISTERS * _decoded_steps(design, tiling) * tiling.fragments
-    needed = 2 * batch + tiling.fragments * weight_tile(design, tiling).registers
+    needed = 2 * batch
+    if design.quantization:
+        needed += tiling.fragments * weight_tile(design, tiling).registers
     # ptxas decodes up to two batches ahead, and serializes the MMAs if it then runs short. With a few sums,
     # the epilogue's registers cover short batches.
     is_thin = tiling.accumulators <= _FEW_SUMS and batch <= 2 * FRAGMENT_REGISTERS
