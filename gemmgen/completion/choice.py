@@ -62,15 +62,18 @@ def _predict(table: Table, workload: Posed, m: int | None, counts: Sequence[int]
 
 
 def _counts(workload: Posed, m: int | None) -> list[int]:
-    further = _GROUPED_COUNTS if workload.schedule.grouped else () if m is None else _DEEP_COUNTS
+    further: tuple[int, ...] = (
+        _GROUPED_COUNTS if workload.schedule.grouped else () if m is None else _DEEP_COUNTS
+    )
     if not further and workload.region and workload.batch == 1:
         further = _TALL_COUNTS
     return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *further]
 
 
 def _is_plausible(table: Table, workload: Posed, m: int | None) -> Numbers:
-    """Rules out tiles far beyond a small matrix, and slices of a short K, whose predictions would take time."""
-    tiles, clusters = oriented(table, (table.rows, table.columns)), oriented(table, (table.down, table.across))
+    """Saves predicting tiles that are far larger than the matrix, and slices of a short K."""
+    tiles = oriented(table, (table.rows, table.columns))
+    clusters = oriented(table, (table.down, table.across))
     fits = (table.slices + table.is_streamed == 1) | (m is not None or workload.k >= _SHORTEST_SLICED)
     for size, tile, cluster in zip((m, workload.n), tiles, clusters, strict=True):
         if size:

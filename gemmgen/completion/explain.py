@@ -13,8 +13,9 @@ from gemmgen.lowering.plan import Plan
 from gemmgen.lowering.registers import resident_blocks
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.model.calibration import calibration_for
-from gemmgen.model.counts import LINE, Counts, count
+from gemmgen.model.counts import Counts, count
 from gemmgen.model.estimate import Estimate, estimate
+from gemmgen.model.streams import LINE
 from gemmgen.model.waves import Grid, lay_grid
 from gemmgen.targets import Gpu
 

@@ -168,6 +168,9 @@ _QUANTIZED_MMA_SYNC = tuple(
     )
 )
 
+# A K block of fp64 is so short in elements that a deeper one saves the tensor cores some waits.
+_DEEP_FP64 = OutlineSet(_tiles(128, 128, 128), (("persistent", 1), ("stream_k", 1)), clusters=_ALONE)
+
 # The widest block of gate and up takes 256 columns. With simt or fp64, only a short tile holds them.
 _WHOLE_BLOCKS = _synchronous((), _tiles(64, 64, 256) + _tiles(32, 64, 256) + _tiles(32, 32, 256), ())
 
@@ -211,6 +214,8 @@ def _sets(schedule: Schedule) -> tuple[OutlineSet, ...]:
         sets = _QUANTIZED_MMA_SYNC
     elif schedule.epilogue.is_gated and max(BLOCKS) in schedule.epilogue.blocks:
         sets += _WHOLE_BLOCKS
+    elif schedule.dtype.a == "fp64" and family.uses_tensor_cores:
+        sets += (_DEEP_FP64,)
     has_tma = "tma" in TARGETS[str(schedule.arch)].features
     return tuple(each for each in sets if has_tma or each.warp_specialization == "none")
 
@@ -241,11 +246,13 @@ def _expand(schedule: Schedule, sets: Iterable[OutlineSet]) -> Iterator[Outline]
         others = each.mma or str(schedule.mma), each.load_bytes, each.stages, each.warps
         # A given tile may work only one way round.
         swaps = _BOTH if schedule.tile or schedule.warps else each.swaps
-        for tile, cluster, scheduler, swap_ab in product(each.tiles, each.clusters, each.schedulers, swaps):
+        for tile, cluster, (scheduler, slices), swap_ab in product(
+            each.tiles, each.clusters, each.schedulers, swaps
+        ):
             tile = (*tile[:2], min(deepest, tile[2] * 2 // size))
             if swap_ab if schedule.swap_ab is None else schedule.swap_ab:
                 tile, cluster = (tile[1], tile[0], tile[2]), (cluster[1], cluster[0])
-            yield Outline(tile, swap_ab, each.warp_specialization, cluster, *scheduler, *others)
+            yield Outline(tile, swap_ab, each.warp_specialization, cluster, scheduler, slices, *others)
 
 
 @lru_cache(maxsize=256)

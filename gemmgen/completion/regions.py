@@ -4,7 +4,7 @@ Only the sizes that stay the same from call to call count, so that a weight has 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -113,30 +113,26 @@ def _middling(sizes: _Sizes) -> Iterator[OutlineSet]:
         yield OutlineSet(((64, 192, 64), (128, 96, 64)), (("split_k", 2),), clusters=_ALONE)
 
 
-def _deep(sizes: _Sizes, sms: int) -> Iterator[OutlineSet]:
-    """A few tiles share a long K among all the SMs."""
+def _deep(sizes: _Sizes) -> Iterator[OutlineSet]:
+    """A few tiles share a long K among all the SMs. The tokens never take the MMA's columns here."""
     for swap, rows, columns in ((False, sizes.m, sizes.n), (True, sizes.n, sizes.m)):
-        sides = product(_fitting(rows, (64, 128)), _fitting(columns or 1, (16, 32, 64, 96, 128, 192), 4))
-        for m, n in sides:
-            clusters = tuple(
-                (x, y)
-                for x, y in product((1, 2), (1, 2))
-                if m * (x - 1) < (rows or math.inf) and n * (y - 1) < (columns or 1)
-            )
-            yield OutlineSet(
-                ((m, n, 256 if m + n <= 96 else 128 if m + n <= 160 else 64),),
-                _STREAM,
-                (swap,),
-                clusters=clusters,
-            )
-            for down, across in clusters if rows and columns and not swap else ():
-                blocks = ceil_div(rows, m * down) * ceil_div(columns, n * across) * down * across
-                if (
-                    1
-                    < (slices := int(sms * (_QUAD_REACH if down * across > 2 else 1)) // blocks)
-                    <= _MOST_SLICES
-                ):
-                    yield OutlineSet(((m, n, 64),), (("split_k", slices),), clusters=((down, across),))
+        if not columns or (swap and columns >= sizes.n):
+            continue
+        for m, n in product(_fitting(rows, (64, 128)), _fitting(columns, (16, 32, 64, 96, 128, 192), 4)):
+            clusters = product((1, 2) if m < (rows or math.inf) else (1,), (1, 2) if n < columns else (1,))
+            depth = 256 if m + n <= 96 else 64
+            yield OutlineSet(((m, n, depth),), _STREAM, (swap,), clusters=tuple(clusters))
+
+
+def _filling(sets: Iterable[OutlineSet], m: int, n: int, sms: int) -> Iterator[OutlineSet]:
+    """Gives each of these tiles just the slices that fill the GPU, if they are few."""
+    for each in sets:
+        rows, columns = (n, m) if each.swaps[0] else (m, n)
+        for (high, wide, _), (down, across) in product(each.tiles, each.clusters):
+            blocks = ceil_div(rows, high * down) * ceil_div(columns, wide * across) * down * across
+            slices = int(sms * (_QUAD_REACH if down * across > 2 else 1)) // blocks
+            if 1 < slices <= _MOST_SLICES:
+                yield each._replace(schedulers=(("split_k", slices),), clusters=((down, across),))
 
 
 def region_of(given: Schedule, settled: Schedule, all_sizes: Sizes, gpu: Gpu) -> Region:
@@ -155,5 +151,7 @@ def region_of(given: Schedule, settled: Schedule, all_sizes: Sizes, gpu: Gpu) ->
     if family.is_asynchronous and batch == 1 and min(sizes.m or n, n) <= _MIDDLING:
         sets += _middling(sizes)
         is_few = (sizes.m or 1) * n <= _MIDDLING**2 / 2 and (sizes.k or _DEEP) >= _DEEP
-        sets += _deep(sizes, gpu.sm_count) if is_few and can_sum_apart(settled) else ()
+        deep = list(_deep(sizes)) if is_few else []
+        sets += deep if can_sum_apart(settled) else ()
+        sets += _filling(deep, m, n, gpu.sm_count) if sizes.m else ()
     return tuple(sets)

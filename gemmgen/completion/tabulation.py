@@ -10,9 +10,10 @@ from gemmgen.completion.candidates import RASTER, stage_limit
 from gemmgen.completion.outlines import Outline
 from gemmgen.language.schedule import DEFAULT_LOAD_BYTES, Schedule
 from gemmgen.lowering.families import FAMILIES
+from gemmgen.lowering.families.simt import THIN_COLUMNS
 from gemmgen.lowering.families.wgmma import NARROWEST_BALANCED_TRANSPOSE
 from gemmgen.lowering.registers import RESERVED_BYTES, THREAD_LIMIT
-from gemmgen.lowering.tiling import FRAGMENT_ROWS, MAX_MMA_COLUMNS, MMA_ROWS, WARP, ceil_div
+from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MAX_MMA_COLUMNS, MMA_ROWS, WARP, ceil_div
 from gemmgen.model.table import Table
 from gemmgen.model.workload import arithmetic_of
 from gemmgen.targets import TARGETS
@@ -72,6 +73,8 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
         else 1 / min(m, side) + min(m, side) / side**2
     )
     thread_edge = sum(1 / own for own in schedule.thread_tile or [side / math.sqrt(32)] * 2)
+    if not family.uses_tensor_cores and columns == THIN_COLUMNS and depth * size % (WARP * CHUNK) == 0:
+        thread_edge = min(thread_edge, 4 / min(rows, WARP) + 1 / columns)  # the lanes share K
     widest = _WIDEST_PROMOTED if arithmetic.promotion else MAX_MMA_COLUMNS
     lone_rows = MMA_ROWS * (1 + (outline.swap_ab and schedule.epilogue.is_gated))
     in_cluster = 1 < slices <= target.max_cluster // (down * across) and not schedule.max_sms

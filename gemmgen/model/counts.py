@@ -1,6 +1,5 @@
 """What a launch does, counted for each outline and each M. Nothing here is fitted."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +8,17 @@ from gemmgen.dtypes import DTYPES
 from gemmgen.language.tree import ELEMENTS, Apply, Epilogue, Node, Reduce
 from gemmgen.lowering.arithmetic import MMA_BYTES
 from gemmgen.lowering.families import FAMILIES
-from gemmgen.lowering.memory import NARROWEST_COPY
-from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WARP, WIDEST_LINE
+from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WARP
 from gemmgen.lowering.weights import choose_decoder
 from gemmgen.manifest.format import SCALE_BLOCK
 from gemmgen.manifest.signature import schedule_signature
+from gemmgen.model.streams import LINE, is_multiple, matrix_stream, weight_stream
 from gemmgen.model.table import Numbers, Table
 from gemmgen.model.waves import Grid, ceil_div, lay_grid, oriented, sm_count
 from gemmgen.model.workload import Workload, arithmetic_of
-from gemmgen.quantized.packing import STRIP_ROWS, Quantization
+from gemmgen.quantized.packing import Quantization
 from gemmgen.targets import DEFAULT_ARCH, TARGETS
 
-LINE = WIDEST_LINE
 # The kinds of arithmetic that have weights of their own.
 KINDS = ("wgmma", "wgmma_fp8", "wgmma_int8", "wgmma_tf32", "mma_sync", "mma_sync_fp64", "simt")
 _KIND_SUFFIXES = {"e4m3": "_fp8", "e5m2": "_fp8", "int8": "_int8", "tf32": "_tf32", "fp64": "_fp64"}
@@ -38,7 +36,6 @@ _LEAST_DECODING, _LEAST_DEEP_DECODING, _DEEP = 22, 19, 256
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
 _LEAST_BATCH = 128 * 128 * 16  # products that take as long as loading a batch of tf32 into registers
 _GATHER = 6  # operations for each element
-_GROUPED_LAYOUTS = {"m": {"a": "row"}, "k": {"a": "col", "b": "row"}}  # by the axis that is cut
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
 
 
@@ -111,11 +108,6 @@ class Counts(NamedTuple):
     repack_launches: Numbers
 
 
-def _is_multiple(value: Numbers, divisor: Numbers | float) -> Numbers:
-    """This is far faster than `%` on floats."""
-    return np.equal(ceil_div(value, divisor) * divisor, value)
-
-
 def unit_rate(workload: Workload, own_rates: bool) -> float:
     """Returns one SM's FLOP/s. No chip's mma_sync is taken to be faster than Hopper's tensor cores."""
     unit, hopper = arithmetic_of(workload.schedule).unit, TARGETS[DEFAULT_ARCH].part
@@ -150,74 +142,6 @@ def operation_count(node: Node) -> int:
     return (1 if cheap else 8) + sum(map(operation_count, node.arguments))
 
 
-class _Stream(NamedTuple):
-    """Describes how one operand reaches the SMs."""
-
-    bytes: Numbers
-    lines: Numbers  # that a block's stage receives
-    overhang: Numbers  # rows or columns of the last tile that TMA has to fill
-    run: Numbers  # adjacent bytes of a tile
-    requests: Numbers  # for a block's tile
-    straddles: Numbers
-    repacked_bytes: Numbers  # read and written
-    copies: Numbers  # a warp's instructions that load a tile without TMA
-    is_held: Numbers  # they are too narrow for cp.async
-    line_reads: Numbers  # requests for a cache line, in one pass over the operand
-    is_mn_major: Numbers
-
-
-def _stream(table: Table, workload: Workload, grid: Grid, side: int) -> _Stream:
-    """Describes the MMA's left (0) or right (1) operand, which is dense, and laid out as groups need it.
-
-    Irregular tiles, those of groups and of `balanced`, overhang into the next group, or hardly at all.
-    """
-    schedule, cut = workload.schedule, workload.schedule.cut
-    arithmetic, given = arithmetic_of(schedule), DTYPES[schedule.dtype.a].size
-    layout = replace(schedule.layout, **_GROUPED_LAYOUTS[cut]) if cut else schedule.layout
-    always_repacked = [bool(cause) for cause in arithmetic.repack_causes(layout, cut)]
-    along_k, is_forced = oriented(table, layout.along_k)[side], oriented(table, always_repacked)[side]
-    if side == 0:
-        turned = [bool(cause) for cause in arithmetic.repack_causes(layout, cut, (True, True))]
-        is_forced = np.where(table.transposes_left, oriented(table, turned)[side], is_forced)
-    is_regular = oriented(table, (int(cut != "m"), 1))[side] * (1 - side * table.is_balanced)
-    size, extent = (grid.columns, table.columns) if side else (grid.rows, table.rows)
-    stored = arithmetic.size * arithmetic.planes
-    unit = oriented(table, (table.a_bytes, table.b_bytes))[side]
-    stride = np.where(along_k, workload.k, size) * given
-    stride = np.where(np.where(along_k, size, workload.k) * grid.batch > 1, stride, LINE)  # of a lone line
-    is_repacked, is_k_major = ~_is_multiple(stride, unit) | is_forced, along_k | is_forced
-    run = np.where(is_k_major, table.depth, extent) * stored
-    line = np.gcd(run.astype(np.int64), LINE)
-    meets_edge = is_regular * (1 - table.is_copied)  # by TMA
-    is_clipped = meets_edge * is_k_major * (schedule.backend == "cuda")
-    box = np.where(is_k_major, extent, line / stored)
-    fetched = np.where(is_clipped, np.minimum(size, extent), extent) * (table.depth * stored)
-    elements = size * (workload.depth * grid.batch)
-    straddles = ~(_is_multiple(stride, line) | is_repacked)  # a copy starts on cache lines
-    return _Stream(
-        bytes=elements * stored,
-        lines=fetched / LINE,
-        overhang=(ceil_div(size, box) * box - size) * (meets_edge - is_clipped),
-        run=run,
-        requests=fetched / line,
-        straddles=straddles,
-        repacked_bytes=is_repacked * elements * (given + stored),
-        copies=extent * table.depth * stored / (WARP * unit),
-        is_held=unit < NARROWEST_COPY,
-        line_reads=(1 - table.is_copied) * (1 + straddles) * (LINE / stride) * (stride < LINE),
-        is_mn_major=np.logical_not(is_k_major),
-    )
-
-
-def _weight_stream(t: Table, workload: Workload, grid: Grid, quantization: Quantization) -> _Stream:
-    """Describes a packed weight, which is the left operand. Each strip of a tile has one run of codes."""
-    size, none = quantization.bytes_per_weight, np.zeros_like(t.rows)
-    lines = t.rows * t.depth * size / LINE
-    total = grid.rows * (workload.depth * grid.batch * size)
-    run, requests = STRIP_ROWS * t.depth * size, lines + t.rows / STRIP_ROWS
-    return _Stream(total, lines, none, run, requests, none, none, lines * LINE / (WARP * CHUNK), *[none] * 3)
-
-
 def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: str) -> Numbers:
     """Each wgmma across decodes the weights anew."""
     instructions = _DECODING[choose_decoder(quantization, input_type)[0]][quantization.weight_format.bits]
@@ -245,8 +169,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     t, g, schedule = table, lay_grid(table, workload, m), workload.schedule
     arithmetic, layout, sms = arithmetic_of(schedule), schedule.layout, sm_count(workload)
     stored, out_size = arithmetic.size * arithmetic.planes, DTYPES[str(schedule.dtype.out)].size
-    quantization, right = schedule.quantization, _stream(t, workload, g, 1)
-    left = _weight_stream(t, workload, g, quantization) if quantization else _stream(t, workload, g, 0)
+    quantization, right = schedule.quantization, matrix_stream(t, workload, g, 1)
+    left = weight_stream(t, workload, g, quantization) if quantization else matrix_stream(t, workload, g, 0)
     busy = np.minimum(g.turns, g.room) * g.cluster
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
@@ -270,8 +194,9 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     is_warp_fed = t.is_copied * family.uses_tensor_cores
     kind = f"{family.name}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
     products = rows * t.depth * len(arithmetic.products)
-    batches = np.maximum(2, t.depth / (4 * arithmetic.depth)) * t.transposes_left * left.is_mn_major
-    products = np.maximum(products, batches * _LEAST_BATCH / g.width)
+    if t.transposes_left.any():
+        batches = np.maximum(2, t.depth / (4 * arithmetic.depth)) * t.transposes_left * left.is_mn_major
+        products = np.maximum(products, batches * _LEAST_BATCH / g.width)
 
     # A tile that overhangs holds up a single wave; later waves even it out.
     panels, across = g.panels / g.batch, g.tiles / g.panels
@@ -353,7 +278,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         stored_lines=results * result_size / out_line * in_chunks,
         copied_results=results * np.logical_not(in_chunks),
         prompt_results=results if schedule.backend == "cute" else none,
-        narrow_subtiles=t.rows / MMA_ROWS * ~_is_multiple(out_width, LINE / out_size),
+        narrow_subtiles=t.rows / MMA_ROWS * ~is_multiple(out_width, LINE / out_size),
         lane_stores=is_warp_fed * stored_rows * t.columns / halves * result_size / (WARP * store_bytes),
         cluster_sums=t.sums_in_cluster * ceil_div(g.waves, sharers),
         workspace_sums=np.where(

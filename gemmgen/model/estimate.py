@@ -97,7 +97,8 @@ def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
     in_cluster = w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results
     in_workspace = w.workspace_sum + w.workspace_part * c.parts
     in_workspace += w.workspace_sum_result * c.results * (c.parts + 1)
-    apart = c.sums_apart * (w.summing_launch + w.summing_part * c.parts) + w.summing_result * c.apart_results
+    apart = c.sums_apart * (w.summing_launch + w.summing_part * c.parts)
+    apart = apart + (w.summing_result + w.summing_output / c.parts) * c.apart_results
     return (
         apart + c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
     )

@@ -114,5 +114,6 @@ class Weights(NamedTuple):
     workspace_sum_result: float = 0.06  # for each part
     summing_launch: float = 2400  # of the kernel that adds up many slices
     summing_part: float = 3
+    summing_output: float = 0.8  # for each result of the product, over the SMs
     summing_result: float = 0.15  # for each that an SM writes and reads back
     skew: float = 1  # for each line asked for while blocks are at different places along K

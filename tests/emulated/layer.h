@@ -54,8 +54,6 @@ inline void store_shared(u32 address, T value, u32 offset = 0) {
 inline Chunk load_peer(u32 address, u32 rank) {
   return *static_cast<const Chunk*>(machine::peer_shared(machine::at_peer(address, rank), sizeof(Chunk)));
 }
-template <bool TRANSPOSE>
-inline void load_four_matrices(u32 (&words)[4], u32 address) { machine::load_matrices(address, words, TRANSPOSE); }
 template <bool TRANSPOSE, typename... Registers>
 inline void store_matrices(u32 address, Registers... values) {
   const u32 registers[] = {values...};

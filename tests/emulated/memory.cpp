@@ -138,13 +138,6 @@ void copy_piece(u32 target, const void* source, u32 bytes, u32 width) {
   });
 }
 
-void copy_word(u32 target, const void* source) {
-  const void* const from = global(source, sizeof(u32));
-  u8* const word = shared_bytes(own_block(), own_offset(target), sizeof(u32), sizeof(u32));
-  memset(word, GARBAGE, sizeof(u32));
-  own_block().copies[self->index].issue([=] { memcpy(word, from, sizeof(u32)); });
-}
-
 // The copies land when the arrival does, at some later time, unless a wait demands them sooner.
 void arrive_after_copies(u32 barrier) {
   Block& block = own_block();

@@ -17,7 +17,7 @@ _UNROLLED_PRODUCTS = 1024  # more in the inner loop would outgrow the instructio
 _TRANSPOSED_SQUARE = 32  # lines, and values of each, that a warp transposes at a time
 _MIDDLING_THREAD_TILE = 64  # results
 _MOST_TRANSPOSED_WARPS = 8  # more consumers would leave the transposing warps too few registers
-_THIN_COLUMNS = 8
+THIN_COLUMNS = 8
 _THIN_THREAD_TILES = ((1, 1), (2, 1))  # a lane keeps 32 times as many sums
 _MAX_THREADS = base.MAX_WARPS * WARP
 _THREAD_TILES = ((8, 16), (16, 8), (8, 8), (8, 4), (4, 8), (4, 4), (4, 2), (2, 2), (2, 1), (1, 1))
@@ -61,7 +61,7 @@ class Simt(base.Family):
         """That changes the order of a sum, which `batch_invariant` keeps the same for every tile."""
         return (
             design.dtype.a == "fp32"
-            and design.oriented(design.tile)[1] == _THIN_COLUMNS
+            and design.oriented(design.tile)[1] == THIN_COLUMNS
             and design.oriented(design.warps)[1] == 1
             and design.oriented(_own(design)) in _THIN_THREAD_TILES
             and design.tile[2] % (WARP * _VECTOR_ELEMENTS) == 0
@@ -70,7 +70,7 @@ class Simt(base.Family):
 
     def microtile(self, design: Design) -> Microtile:
         if design.lanes_share_k:
-            return Microtile(WARP // _THIN_COLUMNS, _THIN_COLUMNS, 1, 1)
+            return Microtile(WARP // THIN_COLUMNS, THIN_COLUMNS, 1, 1)
         sides = zip(design.tile, design.warps, _own(design), strict=False)
         lanes = design.oriented([size // (warps * own) for size, warps, own in sides])
         owns = zip(design.oriented(_own(design)), design.halves, strict=True)
@@ -96,7 +96,7 @@ class Simt(base.Family):
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
         owns, arithmetic = design.oriented(_own(design)), design.arithmetic
         if design.lanes_share_k:
-            more_sums, lines = owns[0] * (WARP - 1), owns[0] * WARP // _THIN_COLUMNS + _THIN_COLUMNS
+            more_sums, lines = owns[0] * (WARP - 1), owns[0] * WARP // THIN_COLUMNS + THIN_COLUMNS
             return more_sums + lines, more_sums + lines * arithmetic.depth
         sides = zip(owns, design.k_major, design.transposed, strict=True)
         step = sum(

@@ -77,7 +77,7 @@ struct PerElement {
       const u32 row = lane() / 8 % 2 * 8 + (OUT_TRANSPOSED ? 0 : lane() % 8);
       const u32 first = (column / 8 + (SUBTILE_COLUMNS > 8 ? lane() / 16 : 0)) * 8;
       if (column % 16 == 0)
-        ptx::load_four_matrices<OUT_TRANSPOSED>(pairs, buffer.element(row, first + (OUT_TRANSPOSED ? lane() % 8 : 0)));
+        ptx::load_matrices<OUT_TRANSPOSED>(pairs, buffer.element(row, first + (OUT_TRANSPOSED ? lane() % 8 : 0)));
 #pragma unroll
       for (int i = 0; i < 4; ++i) microtile.values[i] = widen(T{u16(pairs[column % 16 / 4 + i / 2] >> i % 2 * 16)});
     } else {

@@ -27,7 +27,7 @@ class ScaleCopier {
   DEVICE void copy(u32 target, i64 k_step) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      ptx::copy_word(target + index(pass) * sizeof(fp32), sources[pass]);
+      ptx::copy_piece<sizeof(fp32)>(target + index(pass) * sizeof(fp32), sources[pass], sizeof(fp32));
       sources[pass] += k_step * i64(sizeof(fp32));
     }
   }

@@ -122,3 +122,15 @@ DEVICE float min(float x, float y) {  // keeps NaN
   if constexpr (ARCH >= 80) asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return ARCH >= 80 || x != x || x < y ? x : y;
 }
+
+// ldmatrix: the warp loads four matrices of 8 lines of 16 bytes. Lane 8i + j addresses line j of matrix i.
+// A constant `offset` becomes part of the instruction, since only ptxas sees the addition.
+template <bool TRANSPOSE>
+DEVICE void load_matrices(u32 (&words)[4], u32 address, u32 offset = 0) {
+  if constexpr (TRANSPOSE)
+    asm volatile("{ .reg .u32 at; add.u32 at, %4, %5; ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [at]; }"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(offset) : "memory");
+  else
+    asm volatile("{ .reg .u32 at; add.u32 at, %4, %5; ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [at]; }"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(offset) : "memory");
+}

@@ -21,11 +21,6 @@ DEVICE void copy_or_clear_piece(u32 target, const void* source, bool is_cleared,
                  :: "r"(target), "l"(source), "r"(u32(is_cleared)), "r"(u32(is_wanted)), "n"(WIDTH));
 }
 
-// Starts to copy four bytes.
-DEVICE void copy_word(u32 target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(target), "l"(source) : "memory");
-}
-
 // Arrives at an mbarrier once this thread's copies so far have landed.
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");

@@ -1,14 +1,3 @@
-// ldmatrix: the warp loads four matrices of 8 lines of 16 bytes. Lane 8i + j addresses line j of matrix i.
-// A constant `offset` becomes part of the instruction, since only ptxas sees the addition.
-template <bool TRANSPOSE>
-DEVICE void load_matrices(u32 (&words)[4], u32 address, u32 offset) {
-{% for suffix in (".trans", "") %}
-  {{ "if constexpr (TRANSPOSE)" if suffix else "else" }}
-    asm volatile("{ .reg .u32 at; add.u32 at, %4, %5; ldmatrix.sync.aligned.m8n8.x4{{ suffix }}.shared.b16 {{ "{%0, %1, %2, %3}" }}, [at]; }"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(offset) : "memory");
-{% endfor %}
-}
-
 DEVICE u32 round_to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(bits));
   return bits;

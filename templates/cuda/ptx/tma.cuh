@@ -42,17 +42,6 @@ DEVICE Chunk load_peer(u32 address, u32 rank) {
   return c;
 }
 
-// ldmatrix: the warp loads four 8x8 matrices of 16-bit elements. Lane 8i + j addresses line j of matrix i.
-template <bool TRANSPOSE>
-DEVICE void load_four_matrices(u32 (&words)[4], u32 address) {
-  if constexpr (TRANSPOSE)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
-}
-
 // stmatrix: the warp stores 8x8 matrices of 16-bit elements. Lane 8i + j addresses line j of matrix i.
 template <bool TRANSPOSE>
 DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
