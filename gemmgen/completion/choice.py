@@ -62,11 +62,8 @@ def _predict(table: Table, workload: Posed, m: int | None, counts: Sequence[int]
 
 
 def _counts(workload: Posed, m: int | None) -> list[int]:
-    further: tuple[int, ...] = (
-        _GROUPED_COUNTS if workload.schedule.grouped else () if m is None else _DEEP_COUNTS
-    )
-    if not further and workload.region and workload.batch == 1:
-        further = _TALL_COUNTS
+    tall = _TALL_COUNTS if workload.region and workload.batch == 1 else ()
+    further = _GROUPED_COUNTS if workload.schedule.grouped else tall if m is None else _DEEP_COUNTS
     return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *further]
 
 

@@ -117,9 +117,11 @@ def _warp_fed(c: Counts, w: Weights) -> Estimate:
     latency = latency / c.residents
     loads = c.blocks * (w.warp_request * c.filled_requests + w.warp_straddle * c.filled_straddlers)
     memory = w.warp_read * c.read + w.warp_write * c.write + c.reload
+    memory = memory * (1 + w.warp_stream * (1 / c.occupancy - 1))
     shared_memory = c.blocks * w.mma_read * c.read_lines
     busy = _slowest(arithmetic, shared_memory) + copying + storing
     overlapped = sum(time**w.warp_overlap for time in (busy, latency, loads, memory)) ** (1 / w.warp_overlap)
+    overlapped = overlapped + (c.stages == 1) * (c.blocks * w.latency + loads)  # nothing then loads ahead
     launch = w.warp_launch + w.cold_copy * (c.copies + c.held_loads) / warps
     sums, repacking = _sums(c, w, c.filled_requests), _repacking(c, w)
     total = repacking + launch + overlapped + sums

@@ -56,6 +56,7 @@ class Weights(NamedTuple):
     warp_straddle: float = 0.5  # further, if it crosses a cache line
     warp_read: float = 1.05  # a factor on the memory's time at the datasheet rate
     warp_write: float = 1.1
+    warp_stream: float = 0.4  # further, for each idle SM over the busy ones
     warp_latency: float = 700  # of a K block's loads
     lone_warp: float = 4  # a factor on the time of a warp's own instructions, if nothing hides their waits
     warp_overlap: float = 3  # the norm by which the times of issue, latency, L2 and memory combine

@@ -361,14 +361,22 @@ class Writer {
   template <typename Unit, typename T>
   DEVICE static void copy(Buffer<T> buffer, T* target, i64 ld, i64 step, int lines, int length) {
     constexpr int UNITS = Buffer<T>::LINE_BYTES / sizeof(Unit), ACROSS = UNITS < 32 ? UNITS : 32, DOWN = 32 / ACROSS;
+    // Each lane has TOGETHER lines in flight.
+    constexpr int PASSES = Buffer<T>::LINES % DOWN || sizeof(Unit) == sizeof(Chunk) ? 1 : Buffer<T>::LINES / DOWN;
+    constexpr int TOGETHER = PASSES % 4 ? 2 - PASSES % 2 : 4;
     const int first_line = lane() / ACROSS;
 #pragma unroll 1
     for (int unit = lane() % ACROSS; unit < length; unit += ACROSS) {
       T* address = target + first_line * ld + unit * step;
-#pragma unroll(sizeof(Unit) < sizeof(Chunk) ? 4 : 1)
-      for (int line = first_line; line < lines; line += DOWN, address += DOWN * ld)
-        ptx::store_global(reinterpret_cast<Unit*>(address),
-                          ptx::load_shared<Unit>(buffer.address(line, unit * sizeof(Unit))));
+#pragma unroll 1
+      for (int line = first_line; line < lines; line += TOGETHER * DOWN) {
+        Unit units[TOGETHER];
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i) units[i] = ptx::load_shared<Unit>(buffer.address(line + i * DOWN, unit * sizeof(Unit)));
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i, address += DOWN * ld)
+          if (i == 0 || line + i * DOWN < lines) ptx::store_global(reinterpret_cast<Unit*>(address), units[i]);
+      }
     }
   }
 
@@ -383,7 +391,7 @@ class Writer {
 
   template <typename To, typename T>
   DEVICE static void send(const Arguments& args, Buffer<T> buffer, const Work& work, Warp warp, int subtile) {
-    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T);
+    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T), PER_WORD = (PER_CHUNK + 3) / 4;
     const Corner corner(work, warp, subtile);
     const int width = subtile_width(subtile);
     const int length =
@@ -396,6 +404,8 @@ class Writer {
       T* const target =
           args.*To::DATA + work.batch * args.*To::BATCH_STRIDE + corner.y * args.*To::LD + corner.x * args.*To::STEP;
       if (in_chunks) copy<Chunk>(buffer, target, args.*To::LD, PER_CHUNK, lines, length / PER_CHUNK);
+      else if (PER_WORD > 1 && args.*To::STEP == 1 && (u64(target) / sizeof(T) | args.*To::LD | length) % PER_WORD == 0)
+        copy<u32>(buffer, target, args.*To::LD, PER_WORD, lines, length / PER_WORD);
       else copy<T>(buffer, target, args.*To::LD, args.*To::STEP, lines, length);
       ptx::sync_warp();
     };
@@ -471,6 +481,7 @@ class Epilogue {
 // A warp's partial sums travel as chunks, lane by lane, in the order of its registers.
 constexpr int OWN_SUMS = FRAGMENTS * FRAGMENT_VALUES, CHUNK_SUMS = sizeof(Chunk) / sizeof(Sum);
 constexpr int PARTIAL_CHUNKS = (OWN_SUMS + CHUNK_SUMS - 1) / CHUNK_SUMS * 32;
+constexpr int PARTS_IN_FLIGHT = 2;  // that a warp loads at once
 
 template <typename Store>
 DEVICE void write_partial(const Sums& acc, Store store) {
@@ -503,8 +514,18 @@ template <typename Load>
 DEVICE void sum_partials(Sums& acc, u32 own, u32 parts, Load load) {
   if (!starts_from_registers(own)) acc.fill(Sum(-0.0));
 #pragma unroll 1
-  for (u32 part = 0; part < parts; ++part)
-    if (part != own || !starts_from_registers(own)) add_partial(acc, [&](int chunk) { return load(part, chunk); });
+  for (u32 first = 0; first < parts; first += PARTS_IN_FLIGHT) {
+    Chunk loaded[PARTS_IN_FLIGHT][PARTIAL_CHUNKS / 32];  // with no conditions, so that the loads overlap
+#pragma unroll
+    for (int i = 0; i < PARTS_IN_FLIGHT; ++i)
+#pragma unroll
+      for (int chunk = 0; chunk < PARTIAL_CHUNKS; chunk += 32)
+        loaded[i][chunk / 32] = load(smaller(first + i, parts - 1), chunk);
+#pragma unroll
+    for (int i = 0; i < PARTS_IN_FLIGHT; ++i)
+      if (first + i < parts && (first + i != own || !starts_from_registers(own)))
+        add_partial(acc, [&](int chunk) { return loaded[i][chunk / 32]; });
+  }
 }
 
 DEVICE bool has_results(const Arguments& args, const Work& work, Warp warp) {
@@ -519,20 +540,28 @@ DEVICE bool will_finish(const Arguments& args, const Work& work, Warp warp) {
 
 // Exchanges the blocks' sums through the idle ring. Returns whether this warp now holds a whole sum.
 DEVICE bool combine(const Arguments& args, Sums& acc, const Work& work, Warp warp) {
+  // If the registers hold only some of the parts, a few sums are still best read with no loop and no conditions, the
+  // owner's among them. ptxas then starts each load as soon as it has room for it.
+  constexpr bool IS_UNROLLED = CLUSTER_K > 2 && PARTS_IN_FLIGHT < CLUSTER_K && OWN_SUMS <= 16;
   const bool owner = will_finish(args, work, warp);
   const u32 partial = shared((warp.index * PARTIAL_CHUNKS + lane()) * sizeof(Chunk));
 
   ptx::sync_threads<1, CONSUMER_WARPS * 32>();  // no MMA reads the ring any more
-  if (has_results(args, work, warp) && !(owner && starts_from_registers(rank_k())))
+  if (has_results(args, work, warp) && (IS_UNROLLED || !(owner && starts_from_registers(rank_k()))))
     write_partial(acc, [&](int chunk, Chunk sums) { ptx::store_shared(partial + chunk * sizeof(Chunk), sums); });
-  ptx::cluster_arrive();
+  ptx::cluster_arrive_after_writes();
   ptx::cluster_wait();
-  if (owner)
-    sum_partials(acc, rank_k(), CLUSTER_K, [&](u32 part, int chunk) {
-      return ptx::load_peer(partial + chunk * sizeof(Chunk),
-                            rank() + (part - rank_k()) * CLUSTER_DOWN * CLUSTER_ACROSS);
-    });
-  ptx::cluster_arrive();  // awaited before the block exits, since peers read its shared memory
+  const auto load = [&](u32 part, int chunk) {
+    return ptx::load_peer(partial + chunk * sizeof(Chunk), rank() + (part - rank_k()) * CLUSTER_DOWN * CLUSTER_ACROSS);
+  };
+  if (owner && IS_UNROLLED) {
+    acc.fill(Sum(-0.0));
+#pragma unroll
+    for (u32 part = 0; part < CLUSTER_K; ++part) add_partial(acc, [&](int chunk) { return load(part, chunk); });
+  } else if (owner) {
+    sum_partials(acc, rank_k(), CLUSTER_K, load);
+  }
+  ptx::cluster_arrive_after_reads();  // awaited before the block exits, since peers read its shared memory
   return owner;
 }
 

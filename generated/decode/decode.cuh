@@ -91,6 +91,7 @@ template <typename T>
 DEVICE T load_global(const T* address) { return *address; }
 template <typename T>
 DEVICE void store_global(T* address, T value) { *address = value; }
+DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
 
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) unsigned char memory[];
@@ -120,9 +121,27 @@ DEVICE bool elect() {
   return elected;
 }
 
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Arrives once this thread's writes to its own shared memory are complete. A plain arrival would also order its
+// writes to global memory, at the cost of a trip to L2.
+DEVICE void cluster_arrive_after_writes() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+
+// Arrives once this thread's reads of its peers' shared memory are complete, likewise.
+DEVICE void cluster_arrive_after_reads() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
 
 // Reads the shared memory of block `rank` of the cluster.
 DEVICE Chunk load_peer(u32 address, u32 rank) {
@@ -508,11 +527,9 @@ DEVICE void repack(const T* source, i64 ld, i64 step, i64 batch_stride, T* targe
                    int batches) {
   constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T), RUN = 32 * REPACK_CHUNKS, WARPS = REPACK_THREADS / 32;
   const u32 line_chunks = (length - 1) / PER_CHUNK + 1;
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  const u64 first_run = u64(ptx::block_index()) * WARPS + ptx::thread_index() / 32;
 
-  for (u64 run = u64(ptx::block_index()) * WARPS + ptx::thread_index() / 32;
-       run * RUN < u64(line_chunks) * lines * batches; run += ptx::block_count() * WARPS) {
+  for (u64 run = first_run; run * RUN < u64(line_chunks) * lines * batches; run += ptx::block_count() * WARPS) {
     const u64 run_line = run * RUN / line_chunks;
     const u32 run_chunk = run * RUN - run_line * line_chunks, run_batch = batches > 1 ? run_line / lines : 0;
 
@@ -520,7 +537,6 @@ DEVICE void repack(const T* source, i64 ld, i64 step, i64 batch_stride, T* targe
     T* to[REPACK_CHUNKS];
     int counts[REPACK_CHUNKS];  // of elements; 0 past the last chunk
     bool is_loaded[REPACK_CHUNKS];
-    Chunk low[REPACK_CHUNKS] = {}, high[REPACK_CHUNKS] = {};
 #pragma unroll
     for (int i = 0; i < REPACK_CHUNKS; ++i) {
       const u32 chunk = run_chunk + i * 32 + lane(), further = chunk / line_chunks;
@@ -535,6 +551,18 @@ DEVICE void repack(const T* source, i64 ld, i64 step, i64 batch_stride, T* targe
       const bool has_neighbours = ld >= PER_CHUNK;
       is_loaded[i] = counts[i] && step == 1 && (at > 0 || (has_neighbours && line > 0)) &&
                      (at + 2 * PER_CHUNK <= length || (has_neighbours && line + 1 < u32(lines)));
+    }
+    if (run == first_run) {  // it reaches L2 while the previous kernel ends
+#pragma unroll
+      for (int i = 0; i < REPACK_CHUNKS; ++i)
+        if (STARTS_EARLY && counts[i]) ptx::prefetch_global(from[i]);
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();
+    }
+
+    Chunk low[REPACK_CHUNKS] = {}, high[REPACK_CHUNKS] = {};
+#pragma unroll
+    for (int i = 0; i < REPACK_CHUNKS; ++i) {
       const u32 shift = u64(from[i]) % sizeof(Chunk);
       const Chunk* const aligned = reinterpret_cast<const Chunk*>(from[i] - shift / sizeof(T));
       if (is_loaded[i]) low[i] = ptx::load_global(aligned);

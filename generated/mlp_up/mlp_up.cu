@@ -368,14 +368,22 @@ class Writer {
   template <typename Unit, typename T>
   DEVICE static void copy(Buffer<T> buffer, T* target, i64 ld, i64 step, int lines, int length) {
     constexpr int UNITS = Buffer<T>::LINE_BYTES / sizeof(Unit), ACROSS = UNITS < 32 ? UNITS : 32, DOWN = 32 / ACROSS;
+    // Each lane has TOGETHER lines in flight.
+    constexpr int PASSES = Buffer<T>::LINES % DOWN || sizeof(Unit) == sizeof(Chunk) ? 1 : Buffer<T>::LINES / DOWN;
+    constexpr int TOGETHER = PASSES % 4 ? 2 - PASSES % 2 : 4;
     const int first_line = lane() / ACROSS;
 #pragma unroll 1
     for (int unit = lane() % ACROSS; unit < length; unit += ACROSS) {
       T* address = target + first_line * ld + unit * step;
-#pragma unroll(sizeof(Unit) < sizeof(Chunk) ? 4 : 1)
-      for (int line = first_line; line < lines; line += DOWN, address += DOWN * ld)
-        ptx::store_global(reinterpret_cast<Unit*>(address),
-                          ptx::load_shared<Unit>(buffer.address(line, unit * sizeof(Unit))));
+#pragma unroll 1
+      for (int line = first_line; line < lines; line += TOGETHER * DOWN) {
+        Unit units[TOGETHER];
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i) units[i] = ptx::load_shared<Unit>(buffer.address(line + i * DOWN, unit * sizeof(Unit)));
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i, address += DOWN * ld)
+          if (i == 0 || line + i * DOWN < lines) ptx::store_global(reinterpret_cast<Unit*>(address), units[i]);
+      }
     }
   }
 
@@ -390,7 +398,7 @@ class Writer {
 
   template <typename To, typename T>
   DEVICE static void send(const Arguments& args, Buffer<T> buffer, const Work& work, Warp warp, int subtile) {
-    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T);
+    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T), PER_WORD = (PER_CHUNK + 3) / 4;
     const Corner corner(work, warp, subtile);
     const int width = subtile_width(subtile);
     const int length =
@@ -403,6 +411,8 @@ class Writer {
       T* const target =
           args.*To::DATA + work.batch * args.*To::BATCH_STRIDE + corner.y * args.*To::LD + corner.x * args.*To::STEP;
       if (in_chunks) copy<Chunk>(buffer, target, args.*To::LD, PER_CHUNK, lines, length / PER_CHUNK);
+      else if (PER_WORD > 1 && args.*To::STEP == 1 && (u64(target) / sizeof(T) | args.*To::LD | length) % PER_WORD == 0)
+        copy<u32>(buffer, target, args.*To::LD, PER_WORD, lines, length / PER_WORD);
       else copy<T>(buffer, target, args.*To::LD, args.*To::STEP, lines, length);
       ptx::sync_warp();
     };

@@ -371,14 +371,22 @@ class Writer {
   template <typename Unit, typename T>
   DEVICE static void copy(Buffer<T> buffer, T* target, i64 ld, i64 step, int lines, int length) {
     constexpr int UNITS = Buffer<T>::LINE_BYTES / sizeof(Unit), ACROSS = UNITS < 32 ? UNITS : 32, DOWN = 32 / ACROSS;
+    // Each lane has TOGETHER lines in flight.
+    constexpr int PASSES = Buffer<T>::LINES % DOWN || sizeof(Unit) == sizeof(Chunk) ? 1 : Buffer<T>::LINES / DOWN;
+    constexpr int TOGETHER = PASSES % 4 ? 2 - PASSES % 2 : 4;
     const int first_line = lane() / ACROSS;
 #pragma unroll 1
     for (int unit = lane() % ACROSS; unit < length; unit += ACROSS) {
       T* address = target + first_line * ld + unit * step;
-#pragma unroll(sizeof(Unit) < sizeof(Chunk) ? 4 : 1)
-      for (int line = first_line; line < lines; line += DOWN, address += DOWN * ld)
-        ptx::store_global(reinterpret_cast<Unit*>(address),
-                          ptx::load_shared<Unit>(buffer.address(line, unit * sizeof(Unit))));
+#pragma unroll 1
+      for (int line = first_line; line < lines; line += TOGETHER * DOWN) {
+        Unit units[TOGETHER];
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i) units[i] = ptx::load_shared<Unit>(buffer.address(line + i * DOWN, unit * sizeof(Unit)));
+#pragma unroll
+        for (int i = 0; i < TOGETHER; ++i, address += DOWN * ld)
+          if (i == 0 || line + i * DOWN < lines) ptx::store_global(reinterpret_cast<Unit*>(address), units[i]);
+      }
     }
   }
 
@@ -393,7 +401,7 @@ class Writer {
 
   template <typename To, typename T>
   DEVICE static void send(const Arguments& args, Buffer<T> buffer, const Work& work, Warp warp, int subtile) {
-    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T);
+    constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T), PER_WORD = (PER_CHUNK + 3) / 4;
     const Corner corner(work, warp, subtile);
     const int width = subtile_width(subtile);
     const int length =
@@ -406,6 +414,8 @@ class Writer {
       T* const target =
           args.*To::DATA + work.batch * args.*To::BATCH_STRIDE + corner.y * args.*To::LD + corner.x * args.*To::STEP;
       if (in_chunks) copy<Chunk>(buffer, target, args.*To::LD, PER_CHUNK, lines, length / PER_CHUNK);
+      else if (PER_WORD > 1 && args.*To::STEP == 1 && (u64(target) / sizeof(T) | args.*To::LD | length) % PER_WORD == 0)
+        copy<u32>(buffer, target, args.*To::LD, PER_WORD, lines, length / PER_WORD);
       else copy<T>(buffer, target, args.*To::LD, args.*To::STEP, lines, length);
       ptx::sync_warp();
     };
@@ -444,7 +454,7 @@ class Epilogue {
   const Arguments& args;
   const Warp warp;
   Writer writer;
-  using reader_of_c = PerElement<bf16, STAGING_OF_c>;
+  PerElement<bf16, STAGING_OF_c> reader_of_c;
   u32 parities = 0;  // a bit for each input buffer
 
   DEVICE u32 in_slot(int subtile) const { return warp.index * IN_BUFFERS + subtile % IN_BUFFERS; }
@@ -454,8 +464,8 @@ class Epilogue {
     const Corner corner(work, warp, subtile);
     u32 bytes = 0;
     if (args.has_c) {
-      reader_of_c::load(args.map_of_c, work.batch * args.batched_c, corner, in_slot(subtile));
-      bytes += reader_of_c::BYTES;
+      reader_of_c.load(args.map_of_c, work.batch * args.batched_c, corner, in_slot(subtile));
+      bytes += reader_of_c.BYTES;
     }
     ptx::arrive_expecting(barrier(IN_BARRIERS, in_slot(subtile)), bytes);
   }
@@ -468,7 +478,7 @@ class Epilogue {
     for (int microtile = 0; microtile < subtile_width(subtile) / MICROTILE_COLUMNS; ++microtile) {
       const int column = subtile_column(subtile) + microtile * MICROTILE_COLUMNS;
       Microtile<Value> result_out;
-      const auto of_c = reader_of_c::read(in_slot(subtile), microtile * MICROTILE_COLUMNS);
+      const auto of_c = reader_of_c.read(in_slot(subtile), microtile * MICROTILE_COLUMNS);
 #pragma unroll
       for (int i = 0; i < MICROTILE_VALUES; ++i) {
         const int own = column / MICROTILE_COLUMNS * MICROTILE_VALUES + i;
@@ -495,12 +505,6 @@ class Epilogue {
     if (ptx::elect()) {
 #pragma unroll 1
       for (int subtile = 0; subtile < IN_BUFFERS; ++subtile) request(work, subtile);
-#pragma unroll 1
-      for (int subtile = IN_BUFFERS; subtile < SUBTILES; ++subtile) {
-        const Corner corner(work, warp, subtile);
-        if (args.has_c)
-          ptx::tma_prefetch(args.map_of_c, corner.x, corner.y, work.batch * args.batched_c);
-      }
     }
     ptx::sync_warp();
   }

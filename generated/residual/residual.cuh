@@ -94,6 +94,7 @@ template <typename T>
 DEVICE T load_global(const T* address) { return *address; }
 template <typename T>
 DEVICE void store_global(T* address, T value) { *address = value; }
+DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
 
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) unsigned char memory[];
@@ -110,6 +111,18 @@ DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// ldmatrix: the warp loads four matrices of 8 lines of 16 bytes. Lane 8i + j addresses line j of matrix i.
+// A constant `offset` becomes part of the instruction, since only ptxas sees the addition.
+template <bool TRANSPOSE>
+DEVICE void load_matrices(u32 (&words)[4], u32 address, u32 offset = 0) {
+  if constexpr (TRANSPOSE)
+    asm volatile("{ .reg .u32 at; add.u32 at, %4, %5; ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [at]; }"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(offset) : "memory");
+  else
+    asm volatile("{ .reg .u32 at; add.u32 at, %4, %5; ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [at]; }"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(offset) : "memory");
 }
 
 // Is true in one lane of the warp, always the same one.
@@ -516,22 +529,33 @@ struct Packed<bf16> {
 template <typename T, u32 STAGING>
 struct PerElement {
   static constexpr u32 BYTES = Buffer<T>::BYTES;
+  u32 pairs[4];  // of two microtiles
 
   DEVICE static void load(const TensorMap* map, int batch, Corner corner, u32 slot) {
     ptx::tma_load(Buffer<T>(STAGING, slot).start, map, corner.x, corner.y, batch, barrier(IN_BARRIERS, slot));
   }
 
-  DEVICE static Microtile<Widened<T>> read(u32 slot, int column) {
-    using Pair = Vector<T, 2>;
+  // The calls must take a subtile's microtiles in order, since one ldmatrix fetches two.
+  DEVICE Microtile<Widened<T>> read(u32 slot, int column) {
     const Buffer<T> buffer(STAGING, slot);
     Microtile<Widened<T>> microtile;
+    if constexpr (sizeof(T) == 2) {
+      const u32 row = lane() / 8 % 2 * 8 + (OUT_TRANSPOSED ? 0 : lane() % 8);
+      const u32 first = (column / 8 + (SUBTILE_COLUMNS > 8 ? lane() / 16 : 0)) * 8;
+      if (column % 16 == 0)
+        ptx::load_matrices<OUT_TRANSPOSED>(pairs, buffer.element(row, first + (OUT_TRANSPOSED ? lane() % 8 : 0)));
 #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const auto address = [&](int j) { return buffer.element(microtile_row(j), column + microtile_column(j)); };
-      const Pair pair = OUT_TRANSPOSED ? Pair{ptx::load_shared<T>(address(i)), ptx::load_shared<T>(address(i + 1))}
-                                       : ptx::load_shared<Pair>(address(i));
-      microtile.values[i] = widen(pair.at[0]);
-      microtile.values[i + 1] = widen(pair.at[1]);
+      for (int i = 0; i < 4; ++i) microtile.values[i] = widen(T{u16(pairs[column % 16 / 4 + i / 2] >> i % 2 * 16)});
+    } else {
+      using Pair = Vector<T, 2>;
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const auto address = [&](int j) { return buffer.element(microtile_row(j), column + microtile_column(j)); };
+        const Pair pair = OUT_TRANSPOSED ? Pair{ptx::load_shared<T>(address(i)), ptx::load_shared<T>(address(i + 1))}
+                                         : ptx::load_shared<Pair>(address(i));
+        microtile.values[i] = widen(pair.at[0]);
+        microtile.values[i + 1] = widen(pair.at[1]);
+      }
     }
     return microtile;
   }
@@ -563,11 +587,9 @@ DEVICE void repack(const T* source, i64 ld, i64 step, i64 batch_stride, T* targe
                    int batches) {
   constexpr int PER_CHUNK = sizeof(Chunk) / sizeof(T), RUN = 32 * REPACK_CHUNKS, WARPS = REPACK_THREADS / 32;
   const u32 line_chunks = (length - 1) / PER_CHUNK + 1;
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  const u64 first_run = u64(ptx::block_index()) * WARPS + ptx::thread_index() / 32;
 
-  for (u64 run = u64(ptx::block_index()) * WARPS + ptx::thread_index() / 32;
-       run * RUN < u64(line_chunks) * lines * batches; run += ptx::block_count() * WARPS) {
+  for (u64 run = first_run; run * RUN < u64(line_chunks) * lines * batches; run += ptx::block_count() * WARPS) {
     const u64 run_line = run * RUN / line_chunks;
     const u32 run_chunk = run * RUN - run_line * line_chunks, run_batch = batches > 1 ? run_line / lines : 0;
 
@@ -575,7 +597,6 @@ DEVICE void repack(const T* source, i64 ld, i64 step, i64 batch_stride, T* targe
     T* to[REPACK_CHUNKS];
     int counts[REPACK_CHUNKS];  // of elements; 0 past the last chunk
     bool is_loaded[REPACK_CHUNKS];
-    Chunk low[REPACK_CHUNKS] = {}, high[REPACK_CHUNKS] = {};
 #pragma unroll
     for (int i = 0; i < REPACK_CHUNKS; ++i) {
       const u32 chunk = run_chunk + i * 32 + lane(), further = chunk / line_chunks;
@@ -590,6 +611,18 @@ DEVICE void repack(const T* source, i64 ld, i64 step, i64 batch_stride, T* targe
       const bool has_neighbours = ld >= PER_CHUNK;
       is_loaded[i] = counts[i] && step == 1 && (at > 0 || (has_neighbours && line > 0)) &&
                      (at + 2 * PER_CHUNK <= length || (has_neighbours && line + 1 < u32(lines)));
+    }
+    if (run == first_run) {  // it reaches L2 while the previous kernel ends
+#pragma unroll
+      for (int i = 0; i < REPACK_CHUNKS; ++i)
+        if (STARTS_EARLY && counts[i]) ptx::prefetch_global(from[i]);
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();
+    }
+
+    Chunk low[REPACK_CHUNKS] = {}, high[REPACK_CHUNKS] = {};
+#pragma unroll
+    for (int i = 0; i < REPACK_CHUNKS; ++i) {
       const u32 shift = u64(from[i]) % sizeof(Chunk);
       const Chunk* const aligned = reinterpret_cast<const Chunk*>(from[i] - shift / sizeof(T));
       if (is_loaded[i]) low[i] = ptx::load_global(aligned);

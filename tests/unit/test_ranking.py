@@ -29,8 +29,8 @@ def workload_of(fields, shape):
     return pose(settle(read_schedule(fields)), (*shape, 1), None)
 
 
-def all_lowered(schedule):
-    contenders = Contenders(schedule)
+def all_lowered(schedule, region=()):
+    contenders = Contenders(schedule, region)
     contenders.lower(range(len(contenders.outlines)))
     return contenders
 
@@ -77,6 +77,6 @@ def test_stating_the_stages_that_a_candidate_gets_changes_no_prediction():
 def test_a_menu_lowers_few_outlines(monkeypatch):
     workload = workload_of(FIELDS[0], SHAPES[0])
     contenders = Contenders(workload.schedule)
-    monkeypatch.setattr(choice, "contenders", lambda schedule: contenders)
+    monkeypatch.setattr(choice, "contenders", lambda *_: contenders)
     choice._menu(workload)
     assert 0 < len(contenders._lowered) < len(contenders.outlines) / 4
