@@ -168,11 +168,16 @@ _QUANTIZED_MMA_SYNC = tuple(
     )
 )
 
-# A K block of fp64 is so short in elements that a deeper one saves the tensor cores some waits.
-_DEEP_FP64 = OutlineSet(_tiles(128, 128, 128), (("persistent", 1), ("stream_k", 1)), clusters=_ALONE)
-
 # The widest block of gate and up takes 256 columns. With simt or fp64, only a short tile holds them.
 _WHOLE_BLOCKS = _synchronous((), _tiles(64, 64, 256) + _tiles(32, 64, 256) + _tiles(32, 32, 256), ())
+
+
+def _deep_fp64(schedule: Schedule) -> OutlineSet:
+    """A deeper K block saves waits. With stream_k, it has registers to spare for few epilogues and layouts."""
+    has_room = any(schedule.layout.along_k) and not schedule.epilogue.operands
+    return OutlineSet(
+        _tiles(128, 128, 128), (("persistent", 1), *[("stream_k", 1)] * has_room), clusters=_ALONE
+    )
 
 
 def _simt(schedule: Schedule) -> tuple[OutlineSet, ...]:
@@ -215,7 +220,7 @@ def _sets(schedule: Schedule) -> tuple[OutlineSet, ...]:
     elif schedule.epilogue.is_gated and max(BLOCKS) in schedule.epilogue.blocks:
         sets += _WHOLE_BLOCKS
     elif schedule.dtype.a == "fp64" and family.uses_tensor_cores:
-        sets += (_DEEP_FP64,)
+        sets += (_deep_fp64(schedule),)
     has_tma = "tma" in TARGETS[str(schedule.arch)].features
     return tuple(each for each in sets if has_tma or each.warp_specialization == "none")
 

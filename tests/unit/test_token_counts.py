@@ -136,3 +136,11 @@ def test_workers_take_the_cores_that_are_spare(monkeypatch, tmp_path, cores, quo
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.delenv("GEMMGEN_COMPILE_WORKERS")
     assert background.worker_count() == workers
+
+
+def test_an_outer_product_takes_the_layout_that_needs_no_copy(built, monkeypatch):
+    monkeypatch.setattr(selection, "_pick", spy := mock.Mock(wraps=selection._pick))
+    gemmgen.matmul(empty(256, 1), empty(1, 32))
+    with pytest.warns(UserWarning, match="repacks"):
+        gemmgen.matmul(empty(256, 1), empty(1, 32), schedule={"tile": [64, 32, 64]})
+    assert [call.args[0].layout.along_k for call in spy.call_args_list] == [(False, False), (True, True)]
