@@ -108,6 +108,7 @@ def _warp_fed(c: Counts, w: Weights) -> Estimate:
     """Several blocks of mma_sync that load for themselves share an SM, and each waits while others work."""
     warps = np.maximum(1, c.copying_warps)
     arithmetic = c.blocks * _arithmetic(c, w) * np.maximum(1, _SCHEDULERS / (warps * c.residents))
+    arithmetic = arithmetic * (1 + w.warp_sharing * (c.workspace_sums + c.sums_apart > 0))
     copying = c.blocks * (w.warp_block * warps + w.warp_copy * c.copies + w.warp_load * c.held_loads)
     storing = w.warp_tile * warps + w.warp_result * c.results + w.warp_store * c.lane_stores
     storing = c.waves * (storing + w.operation * c.operations)

@@ -52,6 +52,9 @@ class Weights(NamedTuple):
     warp_tile: float = 40  # for each warp and tile
     warp_result: float = 0.03
     warp_store: float = 1  # for each store
+    warp_sharing: float = (
+        0.12  # further arithmetic, as a share, where shared tiles keep it from looking ahead
+    )
     warp_request: float = 0.5  # for each line that is asked for
     warp_straddle: float = 0.5  # further, if it crosses a cache line
     warp_read: float = 1.05  # a factor on the memory's time at the datasheet rate

@@ -379,7 +379,8 @@ class Writer {
       for (int line = first_line; line < lines; line += TOGETHER * DOWN) {
         Unit units[TOGETHER];
 #pragma unroll
-        for (int i = 0; i < TOGETHER; ++i) units[i] = ptx::load_shared<Unit>(buffer.address(line + i * DOWN, unit * sizeof(Unit)));
+        for (int i = 0; i < TOGETHER; ++i)
+          units[i] = ptx::load_shared<Unit>(buffer.address(line + i * DOWN, unit * sizeof(Unit)));
 #pragma unroll
         for (int i = 0; i < TOGETHER; ++i, address += DOWN * ld)
           if (i == 0 || line + i * DOWN < lines) ptx::store_global(reinterpret_cast<Unit*>(address), units[i]);

@@ -22,13 +22,13 @@ from tests.cases.problems import CaseProblem, problems
 ALPHA = 0.5
 _WORKSPACE_GUARD = 4096
 _FEWEST_GROUPS = 4
-_FINISHER = re.compile(r"_finish_(rows|columns|product)$")
+_PRODUCT = re.compile(r"_kernel(_0)?$")
 
 
 def room_of(kernel: Kernel) -> int:
     """How many of the base kernel's clusters run at once."""
     launches = kernel.artifact.manifest.variants[-1].launches
-    launch = [each for each in launches if not _FINISHER.search(each.symbol)][-1]
+    (launch,) = (each for each in launches if _PRODUCT.search(each.symbol))
     with on_device() as context:
         function = context.function(kernel.artifact.cubins[launch.module], launch.symbol, launch.shared_bytes)
         room = context.resident_clusters(function, launch.block, launch.cluster, launch.shared_bytes)

@@ -108,7 +108,6 @@ STRUCTURES = {
     "copy_ring_looking_ahead": structure(
         "bias", "128x64x32", "none", "persistent", arch="sm_80", warps="2x1"
     ),
-    "copy_ring_one_pair_ahead": structure("plain", "64x64x32", "none", "stream_k", arch="sm_80", warps="1x1"),
     "fp64_looking_ahead": structure(
         "plain", "64x128x16", "cooperative", "stream_k", **typed("fp64"), cluster="2x1", warps="2x2", stages=3
     ),

@@ -137,7 +137,7 @@ def test_a_repack_warns_once_at_the_callers_line(built):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for k in (64, 63, 63):
-            gemmgen.matmul(empty(8, k), empty(k, 8))
+            gemmgen.matmul(empty(8, k), empty(k, 8), schedule={"mma": "wgmma"})
     assert [(each.filename, "repacks" in str(each.message)) for each in caught] == [(__file__, True)]
 
 

@@ -49,7 +49,7 @@ def test_split_refuses_a_k_whose_terms_have_no_coordinates(gpu, fields):
             dot_product(artifact, k)
     assert not gpu.launches
     dot_product(artifact, DEEPEST_SPLIT)
-    assert len(gpu.launches) == 3
+    assert [each.symbol for each in gpu.launches[:3]] == ["gemm_split", "gemm_split", "gemm_kernel"]
 
 
 def test_an_older_split_manifest_is_refused_too(gpu):

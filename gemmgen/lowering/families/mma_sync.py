@@ -74,11 +74,10 @@ def _early_pairs(design: Design, tiling: Tiling) -> int:
         return 0
     if arithmetic.unit == "fp64":  # whose operands take twice the registers, and leave none for a loader
         return pairs // 2 if design.loader == "tma" else 0
-    # TMA's warps do not wait for one another. Groups and narrow loads need the registers.
-    if design.loader == "tma" or design.grouped or min(design.load_widths) < CHUNK:
+    # TMA's warps do not wait for one another. Groups, shared tiles and narrow loads need the registers.
+    is_short = design.grouped or tiling.scheduler == "shared" or min(design.load_widths) < CHUNK
+    if design.loader == "tma" or is_short:
         return 0
-    if tiling.scheduler == "shared":  # which leaves room for one pair, if the operands need few addresses
-        return int(all(design.k_major) and arithmetic.unit != "tf32")
     return pairs // 2 if arithmetic.unit == "tf32" else pairs
 
 
