@@ -173,11 +173,10 @@ _WHOLE_BLOCKS = _synchronous((), _tiles(64, 64, 256) + _tiles(32, 64, 256) + _ti
 
 
 def _deep_fp64(schedule: Schedule) -> OutlineSet:
-    """A deeper K block saves waits. With stream_k, it has registers to spare for few epilogues and layouts."""
-    has_room = any(schedule.layout.along_k) and not schedule.epilogue.operands
-    return OutlineSet(
-        _tiles(128, 128, 128), (("persistent", 1), *[("stream_k", 1)] * has_room), clusters=_ALONE
-    )
+    """A deeper K block saves waits. It spills beside an operand, and with stream_k if no input is K-major."""
+    schedulers = (("persistent", 1), *[("stream_k", 1)] * any(schedule.layout.along_k))
+    tiles = () if schedule.epilogue.operands else _tiles(128, 128, 128)
+    return OutlineSet(tiles, schedulers, clusters=_ALONE)
 
 
 def _simt(schedule: Schedule) -> tuple[OutlineSet, ...]:

@@ -1,4 +1,4 @@
-"""Small, narrow, deep and unaligned products get kernels of their own kind, unless the schedule says otherwise."""
+"""Small, narrow, deep and unaligned products get kernels of their own kind."""
 
 import pytest
 
