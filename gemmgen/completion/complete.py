@@ -57,7 +57,10 @@ def with_design(settled: Schedule, design: Design) -> Schedule:
 
 
 def _complete_one(schedule: Schedule, sizes: Sizes, gpu: Gpu | None) -> Schedule:
-    workload, schedule = pose(schedule, sizes, gpu), settle(schedule)
+    workload = pose(schedule, sizes, gpu)
+    schedule = replace(
+        workload.schedule, name=schedule.name, shape=schedule.shape, variants=schedule.variants
+    )
     options = outlines(workload.schedule)
     if len(options) > 1:
         from gemmgen.completion.choice import choose  # which imports NumPy: a third of a cached build

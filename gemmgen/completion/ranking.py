@@ -17,7 +17,6 @@ from gemmgen.completion.outlines import Outline, Region, outlines, outlines_in
 from gemmgen.completion.tabulation import tabulate
 from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.families import FAMILIES
-from gemmgen.lowering.tiling import ceil_div
 from gemmgen.model.calibration import calibration_for
 from gemmgen.model.counts import count
 from gemmgen.model.estimate import estimate
@@ -25,9 +24,10 @@ from gemmgen.model.table import Numbers, Table
 from gemmgen.model.workload import Workload
 from gemmgen.targets import TARGETS
 
-# The model holds some 60 arrays of outlines by Ms. If those are much larger than this, the C library returns
-# their memory to the system after each prediction, and the next one spends half its time on page faults.
-_MOST_CELLS = 3000
+# The model holds some hundred arrays of outlines by Ms. glibc would return them to the system after each
+# prediction, and the next would spend a third of its time on page faults. Freeing a larger block stops that.
+np.empty(8 << 20, np.uint8)
+
 _FIRST_BATCH, _LARGEST_BATCH = 4, 64  # outlines that are lowered for one further prediction
 
 
@@ -47,14 +47,10 @@ def _in_family(workload: Workload, mma: str) -> Workload:
 
 def _predict_family(table: Table, workload: Workload, m: Numbers, k: Numbers | None) -> Numbers:
     calibration = calibration_for(workload.gpu, TARGETS[str(workload.schedule.arch)])
-    weights, own_rates = calibration.weights, calibration.own_rates
-    times = []
-    for run in np.array_split(
-        np.arange(m.size), min(m.size, ceil_div(table.rows.size * m.size, _MOST_CELLS))
-    ):
-        own = workload if k is None else replace(workload, k=k[:, run])  # type: ignore[arg-type]
-        times.append(estimate(count(table, own, m[:, run], own_rates), weights).total)
-    return np.hstack(times)
+    if table.rows.size > m.size:  # NumPy's inner loops then run along the longer axis
+        m = np.asfortranarray(np.broadcast_to(m, (table.rows.size, m.size)))
+    own = workload if k is None else replace(workload, k=k)  # type: ignore[arg-type]
+    return estimate(count(table, own, m, calibration.own_rates), calibration.weights).total
 
 
 class Contenders:

@@ -119,7 +119,8 @@ def _deep(sizes: _Sizes) -> Iterator[OutlineSet]:
         if not columns or (swap and columns >= sizes.n):
             continue
         for m, n in product(_fitting(rows, (64, 128)), _fitting(columns, (16, 32, 64, 96, 128, 192), 4)):
-            clusters = product((1, 2) if m < (rows or math.inf) else (1,), (1, 2) if n < columns else (1,))
+            downs = [down for down in (1, 2, 4) if m * (down - 1) < (rows or 2 * m)]
+            clusters = [x for x in product(downs, (1, 2) if n < columns else (1,)) if math.prod(x) <= 4]
             depth = 256 if m + n <= 96 else 64
             yield OutlineSet(((m, n, depth),), _STREAM, (swap,), clusters=tuple(clusters))
 
@@ -146,7 +147,7 @@ def region_of(given: Schedule, settled: Schedule, all_sizes: Sizes, gpu: Gpu) ->
     sets: list[OutlineSet] = []
     if family.uses_tensor_cores and (is_small or load_bytes):
         sets += _warp_fed(sizes, load_bytes)
-    if family.is_asynchronous and is_small and not load_bytes:
+    if family.is_asynchronous and is_small and (batch == 1 or not load_bytes):
         sets += _narrow(sizes)
     if family.is_asynchronous and batch == 1 and min(sizes.m or n, n) <= _MIDDLING:
         sets += _middling(sizes)

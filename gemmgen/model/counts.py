@@ -12,7 +12,7 @@ from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WARP
 from gemmgen.lowering.weights import choose_decoder
 from gemmgen.manifest.format import SCALE_BLOCK
 from gemmgen.manifest.signature import schedule_signature
-from gemmgen.model.streams import LINE, is_multiple, matrix_stream, weight_stream
+from gemmgen.model.streams import LINE, Stream, is_multiple, matrix_stream, weight_stream
 from gemmgen.model.table import Numbers, Table
 from gemmgen.model.waves import Grid, ceil_div, lay_grid, oriented, sm_count
 from gemmgen.model.workload import Workload, arithmetic_of
@@ -69,16 +69,12 @@ class Counts(NamedTuple):
     scales: Numbers
     stage_lines: Numbers
     copied_lines: Numbers  # by simt's threads
-    copying_warps: Numbers  # of mma_sync, which load for themselves
-    copies: Numbers  # instructions of those warps that start a cp.async
-    held_loads: Numbers  # and that load into registers
-    filled_requests: Numbers  # by those warps, which ask for nothing outside the matrices
-    filled_straddlers: Numbers
     gathered_runs: Numbers
     k_group_requests: Numbers
     overhang_lines: Numbers
     requests: Numbers
     misses: Numbers  # of those, the ones that wait for DRAM
+    common_requests: Numbers  # for lines of B, by the share of the SMs beyond a raster group that want them
     straddlers: Numbers
     stages: Numbers
     # A tile.
@@ -89,7 +85,6 @@ class Counts(NamedTuple):
     copied_results: Numbers
     prompt_results: Numbers
     narrow_subtiles: Numbers
-    lane_stores: Numbers  # instructions of warps that store without TMA
     cluster_sums: Numbers
     workspace_sums: Numbers
     sums_apart: Numbers
@@ -106,6 +101,16 @@ class Counts(NamedTuple):
     write_runs: Numbers
     repack: Numbers
     repack_launches: Numbers
+    # The warps of mma_sync that load and store for themselves.
+    copying_warps: Numbers
+    copies: Numbers  # their instructions that start a cp.async, in a K block
+    held_loads: Numbers  # and that load into registers
+    filled_requests: Numbers  # they ask for nothing outside the matrices
+    filled_straddlers: Numbers
+    lane_stores: Numbers  # their instructions that store a tile
+
+
+_WARP_WORK = Counts._fields[Counts._fields.index("copying_warps") :]
 
 
 def unit_rate(workload: Workload, own_rates: bool) -> float:
@@ -161,6 +166,19 @@ def _scales(t: Table) -> Numbers:
     return along * ceil_div(t.depth, SCALE_BLOCK)
 
 
+def _warp_work(
+    t: Table, g: Grid, sides: tuple[Stream, Stream], along_k: Numbers, stores: Numbers
+) -> dict[str, Numbers]:
+    """The matrices fill a share of the tiles' rows, of their columns, and `along_k` of their depth."""
+    left, right = sides
+    rows, columns = g.rows * g.batch / (g.panels * t.rows), g.columns * g.panels / (g.tiles * t.columns)
+    filled = left.requests * rows * along_k, right.requests * columns * along_k
+    held = left.copies * left.is_held + right.copies * right.is_held
+    straddlers = filled[0] * left.straddles + filled[1] * right.straddles
+    work = t.warps, left.copies + right.copies - held, held, filled[0] + filled[1], straddlers, stores * rows
+    return dict(zip(_WARP_WORK, work, strict=True))
+
+
 def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) -> Counts:
     """Counts for each row of the table and each of the sizes in `m`, which is a single row.
 
@@ -175,11 +193,13 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
 
     lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
     stage_lines = left.lines + right.lines
-    residents = np.minimum(t.residents, ceil_div(g.turns, g.room))
+    residents = np.minimum(t.residents, ceil_div(g.turns, g.room)) if t.residents.max() > 1 else t.residents
     sharers = _sharers(t, g) if quantization else residents
     left_requests, right_requests = left.requests / t.across, right.requests / t.down  # of one block
-    gathers = oriented(t, (schedule.gather == "a", schedule.gather == "b"))
-    gathered_runs = gathers[0] * left.lines / left.run + gathers[1] * right.lines / right.run
+    gathered_runs = none
+    if schedule.gather:
+        gathers = oriented(t, (schedule.gather == "a", schedule.gather == "b"))
+        gathered_runs = gathers[0] * left.lines / left.run + gathers[1] * right.lines / right.run
     rows, read_lines, short_sums = t.rows, t.read_elements * lines, none
     family = FAMILIES[str(schedule.mma)]
     if family.is_asynchronous:
@@ -204,9 +224,6 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
     past_k = 1 - workload.depth / (g.k_blocks * t.depth)
 
-    shares = g.rows / (panels * t.rows), g.columns / (across * t.columns)
-    filled = [side.requests * share * (1 - past_k) for side, share in zip((left, right), shares, strict=True)]
-
     # Without a cluster, the two SMs on one port take tiles one above the other, and their requests merge.
     pairs = t.down + (g.cluster == 1) * (panels > 1)
 
@@ -220,8 +237,6 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     is_transposed = t.is_swapped == (layout.out == "row")
     out_stride = (workload.n // halves if layout.out == "row" else m) * out_size
     in_chunks = out_stride % CHUNK == 0
-    store_bytes = np.where(in_chunks, CHUNK, np.where(out_stride % 4 == 0, 4, out_size))
-    stored_rows = g.rows * g.batch / (g.panels * t.down)
     out_line = np.where(is_transposed, min(LINE, FRAGMENT_ROWS * out_size), LINE)
     out_width = g.width / np.where(t.is_swapped, 1, halves)
     operand_sizes = [DTYPES[each.dtype].size for each in signature.with_role("operand") if each.is_matrix]
@@ -229,10 +244,18 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
 
     # A wave is as high as a raster group. What L2 cannot keep is read again by each wave, or by each group.
     height, kept = np.minimum(t.raster_group, panels), workload.gpu.l2_bytes * _L2_SHARE
+    readers = np.minimum(panels, g.room / across)
     left_loads = np.where(left.bytes / g.panels * height > kept, np.maximum(1, across * height / g.room), 1)
     right_loads = np.where((right.bytes / g.batch > kept) & (g.waves > 1), ceil_div(panels, height), 1)
     byte = 1e9 / workload.gpu.bandwidth
     write = g.rows * g.columns * (g.batch * (result_size + out_size * matrices) / halves * byte)
+    warp_work = dict.fromkeys(_WARP_WORK, none)
+    if is_warp_fed.any():
+        store_bytes = np.where(in_chunks, CHUNK, np.where(out_stride % 4 == 0, 4, out_size))
+        stores = results * result_size / (WARP * store_bytes)
+        warp_work = {
+            name: is_warp_fed * x for name, x in _warp_work(t, g, (left, right), 1 - past_k, stores).items()
+        }
     return Counts(
         waves=g.waves,
         blocks=g.blocks,
@@ -259,17 +282,13 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         scales=_scales(t) if schedule.scaling else none,
         stage_lines=stage_lines,
         copied_lines=(t.is_copied - is_warp_fed) * stage_lines,
-        copying_warps=is_warp_fed * t.warps,
-        copies=is_warp_fed * (left.copies * (1 - left.is_held) + right.copies * (1 - right.is_held)),
-        held_loads=is_warp_fed * (left.copies * left.is_held + right.copies * right.is_held),
-        filled_requests=filled[0] + filled[1],
-        filled_straddlers=filled[0] * left.straddles + filled[1] * right.straddles,
         gathered_runs=(1 - t.is_copied) * gathered_runs * LINE,
-        k_group_requests=(left_requests + right_requests) * (schedule.cut == "k"),
+        k_group_requests=left_requests + right_requests if schedule.cut == "k" else none,
         overhang_lines=overhang * lines + past_k * stage_lines,
         requests=left_requests + right_requests,
         misses=left_requests / (1 + across * t.across / _FOLLOWERS)
         + right.requests / pairs / (1 + panels * t.down / _FOLLOWERS),
+        common_requests=right_requests * (1 - t.is_swapped) * np.maximum(0, readers - height) / g.room,
         straddlers=left_requests * left.straddles + right_requests * right.straddles,
         stages=(t.stages - 1) * sharers + 1,
         results=results * halves,
@@ -279,7 +298,6 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         copied_results=results * np.logical_not(in_chunks),
         prompt_results=results if schedule.backend == "cute" else none,
         narrow_subtiles=t.rows / MMA_ROWS * ~is_multiple(out_width, LINE / out_size),
-        lane_stores=is_warp_fed * stored_rows * t.columns / halves * result_size / (WARP * store_bytes),
         cluster_sums=t.sums_in_cluster * ceil_div(g.waves, sharers),
         workspace_sums=np.where(
             t.slices > 1, g.waves * (1 - t.sums_in_cluster), t.is_streamed - g.sums_apart
@@ -298,4 +316,5 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         / np.where(out_stride < LINE, 2 * LINE, np.where(is_transposed, t.rows, t.columns) * out_size),
         repack=(left.repacked_bytes + right.repacked_bytes) * byte,
         repack_launches=1.0 * (left.repacked_bytes > 0) + (right.repacked_bytes > 0),
+        **warp_work,
     )

@@ -64,7 +64,9 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
 def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tuple[Numbers, Numbers]:
     """Returns the time in which one K block's lines flow in, and that block's share of their latency."""
     flow = _slowest(
-        (w.intake + w.multicast_intake * c.is_multicast) * c.stage_lines + w.overhang * c.overhang_lines,
+        (w.intake + w.multicast_intake * c.is_multicast) * c.stage_lines
+        + w.overhang * c.overhang_lines
+        + w.common_request * c.common_requests,
         requests * (w.request + w.crowded_request * is_crowded),
         c.misses * (w.miss + w.crowded_miss * is_crowded + w.balanced_miss * c.is_balanced * (c.waves > 1)),
         requests * c.busy * w.l2,
@@ -97,11 +99,15 @@ def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
     in_cluster = w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results
     in_workspace = w.workspace_sum + w.workspace_part * c.parts
     in_workspace += w.workspace_sum_result * c.results * (c.parts + 1)
-    apart = c.sums_apart * (w.summing_launch + w.summing_part * c.parts)
-    apart = apart + (w.summing_result + w.summing_output / c.parts) * c.apart_results
-    return (
-        apart + c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
+    time = c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
+    if not c.sums_apart.any():
+        return time
+    apart = (
+        w.summing_launch
+        + w.summing_part * c.parts
+        + w.sliced_line * c.blocks * c.stage_lines * (1 - c.is_multicast)
     )
+    return time + c.sums_apart * apart + (w.summing_result + w.summing_output / c.parts) * c.apart_results
 
 
 def _warp_fed(c: Counts, w: Weights) -> Estimate:
@@ -118,7 +124,7 @@ def _warp_fed(c: Counts, w: Weights) -> Estimate:
     latency = latency / c.residents
     loads = c.blocks * (w.warp_request * c.filled_requests + w.warp_straddle * c.filled_straddlers)
     memory = w.warp_read * c.read + w.warp_write * c.write + c.reload
-    memory = memory * (1 + w.warp_stream * (1 / c.occupancy - 1))
+    memory = memory * (1 + w.warp_stream * (1 / c.occupancy - 1)) + w.warp_hot_read * c.hot_reads
     shared_memory = c.blocks * w.mma_read * c.read_lines
     busy = _slowest(arithmetic, shared_memory) + copying + storing
     overlapped = sum(time**w.warp_overlap for time in (busy, latency, loads, memory)) ** (1 / w.warp_overlap)

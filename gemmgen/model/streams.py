@@ -34,7 +34,7 @@ class Stream(NamedTuple):
     repacked_bytes: Numbers  # read and written
     copies: Numbers  # a warp's instructions that load a tile without TMA
     is_held: Numbers  # they are too narrow for cp.async
-    line_reads: Numbers  # requests for a cache line, in one pass over the operand
+    line_reads: Numbers  # further requests for each cache line, in one pass over the operand
     is_mn_major: Numbers
 
 
@@ -76,7 +76,7 @@ def matrix_stream(table: Table, workload: Workload, grid: Grid, side: int) -> St
         repacked_bytes=is_repacked * elements * (given + stored),
         copies=extent * table.depth * stored / (WARP * unit),
         is_held=unit < NARROWEST_COPY,
-        line_reads=(1 - table.is_copied) * (1 + straddles) * (LINE / stride) * (stride < LINE),
+        line_reads=(1 + straddles) * np.where(table.is_copied, 1, LINE / np.minimum(stride, line)) - 1,
         is_mn_major=np.logical_not(is_k_major),
     )
 

@@ -39,6 +39,7 @@ class Weights(NamedTuple):
     grouped_latency: float = 85  # further, since few tiles share a group's operands and more loads miss L2
     request: float = 0.5  # for each line that an SM asks L2 for
     crowded_request: float = 0.2  # further, if the SM that shares its port works too
+    common_request: float = 0.5  # further, for a line of a narrow B that all the SMs ask for together
     miss: float = 1.2  # for each that waits for DRAM
     crowded_miss: float = 1.2
     balanced_miss: float = 0.6  # further, where tiles of unlike widths drift apart
@@ -60,6 +61,7 @@ class Weights(NamedTuple):
     warp_read: float = 1.05  # a factor on the memory's time at the datasheet rate
     warp_write: float = 1.1
     warp_stream: float = 0.4  # further, for each idle SM over the busy ones
+    warp_hot_read: float = 2  # as hot_read, below
     warp_latency: float = 700  # of a K block's loads
     lone_warp: float = 4  # a factor on the time of a warp's own instructions, if nothing hides their waits
     warp_overlap: float = 3  # the norm by which the times of issue, latency, L2 and memory combine
@@ -120,4 +122,5 @@ class Weights(NamedTuple):
     summing_part: float = 3
     summing_output: float = 0.8  # for each result of the product, over the SMs
     summing_result: float = 0.15  # for each that an SM writes and reads back
+    sliced_line: float = 0.1  # further, for each line that such a slice loads outside a cluster
     skew: float = 1  # for each line asked for while blocks are at different places along K
