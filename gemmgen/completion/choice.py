@@ -22,7 +22,7 @@ _ROUND_COUNTS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _OTHER_COUNTS = (8, 48, 96, 160, 192, 272, 384, 576, 768, 1088, 1536, 3072, 6272)
 _DEEP_COUNTS = (32768, 131072, 1048576)  # for K alone, whose length decides how finely it is split
 _GROUPED_COUNTS = (32768, 65536, 131072, 262144, 1048576)  # which many groups share
-_TALL_COUNTS = (65536, 524288)  # a narrow layer may take every pixel of a batch
+_TALL_SIDE, _TALL_COUNTS = 512, (65536, 524288)  # so narrow a layer may take every pixel of a batch
 _ROUND_SHARE = 5.0  # callers pad to powers of two
 _SHORTEST_SLICED = 512
 _RUN = 250  # consecutive counts that are predicted together
@@ -62,7 +62,11 @@ def _predict(table: Table, workload: Posed, m: int | None, counts: Sequence[int]
 
 
 def _counts(workload: Posed, m: int | None) -> list[int]:
-    tall = _TALL_COUNTS if workload.region and workload.batch == 1 else ()
+    tall = (
+        _TALL_COUNTS
+        if workload.region and workload.batch == 1 and min(workload.n, workload.k) <= _TALL_SIDE
+        else ()
+    )
     further = _GROUPED_COUNTS if workload.schedule.grouped else tall if m is None else _DEEP_COUNTS
     return [*_OTHER_COUNTS, *_ROUND_COUNTS, workload.n, *further]
 

@@ -74,7 +74,9 @@ class Counts(NamedTuple):
     overhang_lines: Numbers
     requests: Numbers
     misses: Numbers  # of those, the ones that wait for DRAM
-    common_requests: Numbers  # for lines of B, by the share of the SMs beyond a raster group that want them
+    common_requests: (
+        Numbers  # for lines of B, by the share of the SMs beyond two raster groups that want them
+    )
     straddlers: Numbers
     stages: Numbers
     # A tile.
@@ -288,7 +290,7 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         requests=left_requests + right_requests,
         misses=left_requests / (1 + across * t.across / _FOLLOWERS)
         + right.requests / pairs / (1 + panels * t.down / _FOLLOWERS),
-        common_requests=right_requests * (1 - t.is_swapped) * np.maximum(0, readers - height) / g.room,
+        common_requests=right_requests * (1 - t.is_swapped) * np.maximum(0, readers - 2 * height) / g.room,
         straddlers=left_requests * left.straddles + right_requests * right.straddles,
         stages=(t.stages - 1) * sharers + 1,
         results=results * halves,

@@ -92,7 +92,7 @@ def _epilogues(c: Counts, w: Weights, main: Numbers) -> tuple[Numbers, Numbers]:
     last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1)
     last += (w.last_result + w.lone_result * c.is_lone * (1 - c.is_pingpong)) * c.results
     between = _slowest(main, hidden) - main + (1 - c.is_pingpong) * shown
-    return between * (w.shared_tile + (1 - w.shared_tile) / c.residents), last
+    return between / c.residents, last
 
 
 def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
@@ -120,8 +120,7 @@ def _warp_fed(c: Counts, w: Weights) -> Estimate:
     storing = c.waves * (storing + w.operation * c.operations)
     # Registers hold one K block, where cp.async keeps the rest of the ring in flight.
     ahead = np.where(c.held_loads, 1, np.maximum(1, (c.stages - 1) / c.sharers))
-    latency = c.blocks * w.warp_latency / ahead + w.lone_warp * (arithmetic + copying + storing) / warps
-    latency = latency / c.residents
+    latency = c.blocks * w.warp_latency / (ahead * c.residents)
     loads = c.blocks * (w.warp_request * c.filled_requests + w.warp_straddle * c.filled_straddlers)
     memory = w.warp_read * c.read + w.warp_write * c.write + c.reload
     memory = memory * (1 + w.warp_stream * (1 / c.occupancy - 1)) + w.warp_hot_read * c.hot_reads

@@ -53,9 +53,7 @@ class Weights(NamedTuple):
     warp_tile: float = 40  # for each warp and tile
     warp_result: float = 0.03
     warp_store: float = 1  # for each store
-    warp_sharing: float = (
-        0.12  # further arithmetic, as a share, where shared tiles keep it from looking ahead
-    )
+    warp_sharing: float = 0.12  # further arithmetic, where shared tiles keep it from looking ahead
     warp_request: float = 0.5  # for each line that is asked for
     warp_straddle: float = 0.5  # further, if it crosses a cache line
     warp_read: float = 1.05  # a factor on the memory's time at the datasheet rate
@@ -63,7 +61,6 @@ class Weights(NamedTuple):
     warp_stream: float = 0.4  # further, for each idle SM over the busy ones
     warp_hot_read: float = 2  # as hot_read, below
     warp_latency: float = 700  # of a K block's loads
-    lone_warp: float = 4  # a factor on the time of a warp's own instructions, if nothing hides their waits
     warp_overlap: float = 3  # the norm by which the times of issue, latency, L2 and memory combine
     warp_launch: float = 1800
     cold_copy: float = 10  # for each load of a warp's first K block
@@ -97,7 +94,6 @@ class Weights(NamedTuple):
 
     # A tile's epilogue.
     tile: float = 400
-    shared_tile: float = 0.3  # the share of a tile's epilogue that other blocks on the SM do not hide
     result: float = 0.015  # to round and stage one
     operation: float = 0.015  # for each operation on one result
     operand: float = 8  # for each line of per-element operands, beyond those of one 16-bit residual
