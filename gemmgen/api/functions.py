@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from gemmgen.api.library import LibraryProduct, load_library
-from gemmgen.api.preloaded import preloaded_artifact
 from gemmgen.api.selection import Selector, complete_for, prepare_kernels
 from gemmgen.api.tracing import dynamo_is_tracing, has_jax_tracer, trace_in_jax, trace_in_torch
 from gemmgen.completion.complete import complete
@@ -151,7 +150,7 @@ def prepare(
         problem = arguments.problem()
         artifacts, schedules = [], []
         for each in (_with_rows(problem, rows) for rows in _row_counts(m, problem)):
-            if artifact := preloaded_artifact(selector.partial_schedule(each), each):
+            if artifact := selector.preloaded_for(each):
                 artifacts.append(artifact)
             else:
                 schedules.append(selector.schedule_for(each))

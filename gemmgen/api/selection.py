@@ -194,14 +194,21 @@ class Selector:
         self._weight = functools.lru_cache(maxsize=_MOST_WEIGHTS)(WeightKernels)
 
     def artifact_for(self, problem: CallProblem) -> Artifact:
-        schedule, batch, device = self._without_shape(problem), max(problem.batch, 1), problem.device
-        if artifact := preloaded_artifact(schedule, problem):
+        if artifact := self.preloaded_for(problem):
             return artifact
+        schedule, batch, device = self._without_shape(problem), max(problem.batch, 1), problem.device
         if schedule.shape or schedule.variants or (axis := token_axis(schedule)) is None:
             return pick_kernel(self.schedule_for(problem), batch=batch, device=device).artifact
         shape = _shape_of(problem)
         weight = self._weight(schedule, with_tokens(shape, axis, 1), batch, driver.device_info(device))
         return weight.kernel_for(shape[axis], self.compiles_ahead).artifact
+
+    def preloaded_for(self, problem: CallProblem) -> Artifact | None:
+        """With K = 1, a library may hold the product in either layout."""
+        artifact = preloaded_artifact(self._without_shape(problem), problem)
+        if artifact is None and problem.k == 1:
+            return preloaded_artifact(self._without_shape(problem, may_turn=False), problem)
+        return artifact
 
     @property
     def template(self) -> Schedule:
@@ -211,11 +218,11 @@ class Selector:
     def out_types(self) -> Mapping[str, str]:
         return self._out_types
 
-    def _without_shape(self, problem: CallProblem) -> Schedule:
+    def _without_shape(self, problem: CallProblem, may_turn: bool = True) -> Schedule:
         arrays, default, grouped = problem.arrays, self._template.layout, problem.grouped
         # With K = 1 either layout describes A and B, but lines of one element would have to be copied.
         is_outer = problem.k == 1 and not (grouped or problem.gather or problem.weight) and self._is_open
-        if is_outer or grouped == "k":  # which copies any other layout too
+        if (is_outer and may_turn) or grouped == "k":  # which copies any other layout too
             default = replace(default, a="col", b="row")
         layout = Layout(*(problem.layout_of(name, getattr(default, name)) for name in MATRICES))
         gather = (problem.gather[0], arrays[INDEX].dtype) if problem.gather else (None, None)

@@ -110,6 +110,18 @@ def test_it_holds_the_kernel_that_matmul_picks_at_every_m_and_compiles_none(comp
     assert not compiled
 
 
+@pytest.mark.filterwarnings("ignore:gemmgen repacks")
+@pytest.mark.parametrize("layout", ["row, col", "col, row"])
+def test_either_layout_serves_a_k_of_one(compiled, monkeypatch, layout):
+    build("any.yaml", "--arch", "native", any_dot_yaml=f"{FIXED}layout: {layout}\n")
+    compiled.clear()
+    monkeypatch.setenv("GEMMGEN_LIBRARY", "generated/model")
+    a, b = DeviceArray.empty((64, 1), "bf16"), DeviceArray.empty((1, N), "bf16")
+    gemmgen.prepare(a, b, m=[64])
+    gemmgen.matmul(a, b)
+    assert not compiled
+
+
 def test_products_share_kernels_and_another_chip_gets_the_models_choice(compiled):
     output = build("up.yaml", "gate.yaml", "--arch", "a100, sm_90a", up_dot_yaml=TUNED, gate_dot_yaml=TUNED)
     assert "warning: up and gate: written for sm_90a, so the model chooses its kernels for sm_80" in output
