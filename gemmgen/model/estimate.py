@@ -102,12 +102,10 @@ def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
     time = c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
     if not c.sums_apart.any():
         return time
-    apart = (
-        w.summing_launch
-        + w.summing_part * c.parts
-        + w.sliced_line * c.blocks * c.stage_lines * (1 - c.is_multicast)
-    )
-    return time + c.sums_apart * apart + (w.summing_result + w.summing_output / c.parts) * c.apart_results
+    apart = w.summing_launch + w.summing_part * c.parts
+    apart = apart + w.sliced_line * c.blocks * c.stage_lines * (1 - c.is_multicast)
+    traffic = (w.summing_result + w.summing_output / c.parts) * c.apart_results
+    return np.asarray(time + c.sums_apart * apart + traffic)
 
 
 def _warp_fed(c: Counts, w: Weights) -> Estimate:
