@@ -19,7 +19,6 @@ _LONE_DECODER = 0.22  # further, as a share, for a warp that has its scheduler t
 _SHOWN_MMAS = 0.31  # the share of the MMAs' time that adds to the decoder's
 _DECODING_BLOCK = 32  # nanoseconds
 _DECODING_ENERGY = 1.0  # of an instruction; set so that large tiles rank as they raced
-_SCHEDULERS = 4  # of an SM, each with a tensor core
 
 
 class Estimate(NamedTuple):
@@ -111,7 +110,7 @@ def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
 def _warp_fed(c: Counts, w: Weights) -> Estimate:
     """Several blocks of mma_sync that load for themselves share an SM, and each waits while others work."""
     warps = np.maximum(1, c.copying_warps)
-    arithmetic = c.blocks * _arithmetic(c, w) * np.maximum(1, _SCHEDULERS / (warps * c.residents))
+    arithmetic = c.blocks * _arithmetic(c, w) * np.maximum(1, w.enough_warps / (warps * c.residents))
     arithmetic = arithmetic * (1 + w.warp_sharing * (c.workspace_sums + c.sums_apart > 0))
     copying = c.blocks * (w.warp_block * warps + w.warp_copy * c.copies + w.warp_load * c.held_loads)
     storing = w.warp_tile * warps + w.warp_result * c.results + w.warp_store * c.lane_stores

@@ -54,6 +54,7 @@ class Weights(NamedTuple):
     warp_result: float = 0.03
     warp_store: float = 1  # for each store
     warp_sharing: float = 0.12  # further arithmetic, where shared tiles keep it from looking ahead
+    enough_warps: float = 5  # on an SM, to keep its tensor cores busy
     warp_request: float = 0.5  # for each line that is asked for
     warp_straddle: float = 0.5  # further, if it crosses a cache line
     warp_read: float = 1.05  # a factor on the memory's time at the datasheet rate

@@ -20,7 +20,7 @@ from gemmgen.toolchain.artifact import Artifact
 WORKSPACE = -1  # the last of a call's addresses
 _MAP_WORDS = driver.TENSOR_MAP_BYTES // 8
 _ADDRESS_BITS = (1 << 47) - 16  # those in which two aligned addresses can differ
-_UNREAD = Strides()
+_UNREAD = Strides(step=1)  # as in C, where every step is 1
 _REALS: dict[str, Any] = {"f32": "f", "f64": "d"}  # as `memoryview.cast` names them
 
 

@@ -77,8 +77,6 @@ def check_agreement(library, seeds):
         launched = 0
         for seed in range(seeds):
             sizes, arrays, scalars = draw_problem(library.manifests[name], seed, 0)
-            if name == "update":  # the launchers give simt different steps for an array that it never reads
-                scalars["beta"] = 1.0
             size, calls = from_c(library[name], sizes, arrays, scalars, 16)
             expected = from_python(product, library.manifests[name], arrays, scalars, 16)
             assert (size, calls) == expected, (name, seed, sizes)

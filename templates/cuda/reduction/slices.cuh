@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(SUMMING_WARPS * 32, 1) {{ summer.sy
   const bool exists = tile < u32(tiles) && has_results(args, work, warp);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const SumChunk sums = sum_slices(slot_of(workspace, tile * slices, warp) + chunk * 32, exists ? slices : 0, depth);
+  const SumChunk sums = sum_slices(slot_of(workspace, tile + tile * slices, warp) + chunk * 32, exists ? slices : 0, depth);
   if (!exists || ptx::thread_index() / 32 % depth) return;
 
 #pragma unroll

@@ -13,17 +13,13 @@ DEVICE Chunk* slot_of(void* workspace, u32 slot, Warp warp) {
 
 // Warps that share a tile leave their sums in the workspace and count themselves in. The last to arrive adds
 // them up and clears the counter. Nobody depends on a wait, so the blocks need not be resident together.
+{% if plan.summer %}
+// With `slices_apart` nobody counts, and the next kernel adds them up.
+{% endif %}
 // Returns whether this warp now holds a whole sum.
 DEVICE bool combine(const Arguments& args, Sums& acc, const Work& work, Warp warp) {
   if (!has_results(args, work, warp)) return false;
   if (work.blocks == args.k_blocks) return true;
-{% if plan.summer %}
-  if (args.slices_apart) {  // for the next kernel to add up
-    Chunk* const slot = slot_of(args.workspace, work.sharer, warp);
-    write_partial(acc, [&](int chunk, Chunk sums) { ptx::store_global(slot + chunk, sums); });
-    return false;
-  }
-{% endif %}
 
   const u32 first = share_holding(args, work.shared_tile * args.k_blocks);
   const u32 parts = share_holding(args, (work.shared_tile + 1) * args.k_blocks - 1) - first + 1;
@@ -38,7 +34,7 @@ DEVICE bool combine(const Arguments& args, Sums& acc, const Work& work, Warp war
   // block holds part 0 for some of the warps, and if it has no other work it lingers a while to be their last.
   constexpr int PATIENCE = 24;  // looks at the counter, which take some 10 microseconds
   const u32 own = (work.sharer - first + in_cluster) % parts;
-  const int looks = own == 0 && work.is_last ? PATIENCE : starts_from_registers(own);
+  const int looks = {{ "args.slices_apart ? 0 : " if plan.summer }}own == 0 && work.is_last ? PATIENCE : starts_from_registers(own);
   u32 arrived = 0;
   if (lane() == 0) {
 #pragma unroll 1
@@ -47,7 +43,7 @@ DEVICE bool combine(const Arguments& args, Sums& acc, const Work& work, Warp war
   if (ptx::shuffle(arrived, 0) != parts - 1) {
     write_partial(acc, [&](int chunk, Chunk sums) { ptx::store_global(slot(own) + chunk, sums); });
     ptx::sync_warp();
-    if (lane() == 0) arrived = ptx::increment(counter);
+    if (lane() == 0{{ " && !args.slices_apart" if plan.summer }}) arrived = ptx::increment(counter);
     if (ptx::shuffle(arrived, 0) != parts - 1) return false;
   }
   ptx::sync_warp();  // extends lane 0's acquire to the others

@@ -8,7 +8,7 @@ DEVICE u32 share_holding(const Arguments& args, u32 block) {
 }
 
 // If every tile has the same slices, neighbouring clusters take the same slice of different tiles. Their requests for
-// the operands then merge on the way to L2, as those of whole tiles do.
+// the operands then merge on the way to L2, as those of whole tiles do. The copy loader has no registers to spare for it.
 DEVICE u32 share_of(const Arguments& args, u32 turn) {
   const u32 tiles = args.shared_tiles, slices = args.shares / tiles;
   return slices * tiles == args.shares ? turn % tiles * slices + turn / tiles : turn;
@@ -28,7 +28,7 @@ class Scheduler {
       turn += cluster_count();
       return true;
     }
-    const u32 share = share_of(args, turn - whole_tiles);
+    const u32 share = {{ "share_of(args, turn - whole_tiles)" if design.loader == "tma" else "turn - whole_tiles" }};
     const u32 start = share_start(args, share) + done, left = share_start(args, share + 1) - start;
     const u32 tile = start / args.k_blocks;
     work = locate(args, whole_tiles + tile);
