@@ -111,12 +111,13 @@ def test_torch_streams_and_graphs(torch):
     same(out, EXPECTED, "a temporary was reused under the kernel")
 
     launch = gemmgen.compile("gemm_bf16").bind(a, w.T, out=out)
+    by_tma = {"mma": "wgmma"}  # which cannot read unaligned operands in place
     with pytest.warns(UserWarning, match="repacks"):
-        gemmgen.matmul(a[:, 1:], w.T[1:])
+        gemmgen.matmul(a[:, 1:], w.T[1:], schedule=by_tma)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         launch()
-        plain, repacked = gemmgen.matmul(a, w.T), gemmgen.matmul(a[:, 1:], w.T[1:])
+        plain, repacked = gemmgen.matmul(a, w.T), gemmgen.matmul(a[:, 1:], w.T[1:], schedule=by_tma)
     a.neg_()
     graph.replay()
     same(out, -EXPECTED, "a bound launch in a graph")
