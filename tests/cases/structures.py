@@ -101,6 +101,9 @@ STRUCTURES = {
     "lanes_along_k": structure(
         "bias", "8x32x128", "cooperative", "persistent", **typed("fp32"), layout=_ALONG_K, swap_ab=True
     ),
+    "lanes_along_k_in_16_bits": structure(
+        "plain", "16x8x256", "cooperative", "stream_k", mma="simt", layout=_ALONG_K
+    ),
     "lanes_across_lines": structure(
         "plain", "16x8x128", "none", "stream_k", **typed("fp32"), layout=_ACROSS_K, arch="sm_80"
     ),

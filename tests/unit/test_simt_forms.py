@@ -29,7 +29,7 @@ def test_spare_warps_transpose_what_is_stored_along_k(changes, transposed):
     assert design_of("transposed_in_stage", **changes).transposed == transposed
 
 
-@pytest.mark.parametrize("structure", ["lanes_along_k", "lanes_across_lines"])
+@pytest.mark.parametrize("structure", ["lanes_along_k", "lanes_along_k_in_16_bits", "lanes_across_lines"])
 def test_the_lanes_of_a_thin_tile_share_k(structure):
     assert design_of(structure).lanes_share_k
 

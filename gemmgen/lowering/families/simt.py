@@ -59,12 +59,13 @@ class Simt(base.Family):
 
     def lanes_share_k(self, design: Design) -> bool:
         """That changes the order of a sum, which `batch_invariant` keeps the same for every tile."""
+        size = design.arithmetic.size
         return (
-            design.dtype.a == "fp32"
+            (size == 4 or (size == 2 and all(design.k_major)))
             and design.oriented(design.tile)[1] == THIN_COLUMNS
             and design.oriented(design.warps)[1] == 1
             and design.oriented(_own(design)) in _THIN_THREAD_TILES
-            and design.tile[2] % (WARP * _VECTOR_ELEMENTS) == 0
+            and design.tile[2] * size % (WARP * CHUNK) == 0
             and not design.batch_invariant
         )
 

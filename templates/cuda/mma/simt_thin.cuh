@@ -7,21 +7,21 @@ DEVICE int microtile_column(int) { return lane() % MICROTILE_COLUMNS; }
 class Accumulator : public Sums {
   static constexpr int ROWS = FRAGMENTS * MICROTILE_ROWS, COLUMNS = MICROTILE_COLUMNS;
   // A lane takes so many adjacent depths. Neighbouring lanes then read neighbouring chunks or lines, on other banks.
-  static constexpr int DEPTH = Left::K_MAJOR && Right::K_MAJOR ? MMA_K : 1;
+  static constexpr int DEPTH = Left::K_MAJOR && Right::K_MAJOR ? sizeof(Chunk) / sizeof(Input) : 1;
 
   const bool is_vector;  // Right has one column, and the tile's others are padding
   float partial[ROWS * COLUMNS] = {};
 
   // Reads this lane's depths after `start`, at the positions from `first` on.
-  template <typename Tile, int COUNT>
+  template <typename Tile, typename Element, int COUNT>
   DEVICE static void load(float (&values)[COUNT][DEPTH], Stage stage, u32 first, u32 start) {
     constexpr int RUN = Tile::K_MAJOR ? DEPTH : COUNT < MMA_K ? COUNT : MMA_K;
 #pragma unroll
     for (int i = 0; i < COUNT; i += Tile::K_MAJOR ? 1 : RUN) {
       const u32 address = stage.address<Tile>() + swizzled_offset<Tile>(first + i, lane() * DEPTH);
-      const auto run = ptx::load_shared<Vector<float, RUN>>(address, tile_offset<Tile>(0, start));
+      const auto run = ptx::load_shared<Vector<Element, RUN>>(address, tile_offset<Tile>(0, start));
 #pragma unroll
-      for (int j = 0; j < RUN; ++j) (Tile::K_MAJOR ? values[i][j] : values[i + j][0]) = run.at[j];
+      for (int j = 0; j < RUN; ++j) (Tile::K_MAJOR ? values[i][j] : values[i + j][0]) = widen(run.at[j]);
     }
   }
 
@@ -30,8 +30,8 @@ class Accumulator : public Sums {
 #pragma unroll
     for (u32 start = 0; start < TILE_K; start += 32 * DEPTH) {
       float left[ROWS][DEPTH], right[USED_COLUMNS][DEPTH];
-      load<Left>(left, stage, warp.row(0), start);
-      load<Right>(right, stage, 0, start);
+      load<Left, LeftElement>(left, stage, warp.row(0), start);
+      load<Right, RightElement>(right, stage, 0, start);
 #pragma unroll
       for (int k = 0; k < DEPTH; ++k)
 #pragma unroll
