@@ -194,9 +194,9 @@ class Selector:
         self._weight = functools.lru_cache(maxsize=_MOST_WEIGHTS)(WeightKernels)
 
     def artifact_for(self, problem: CallProblem) -> Artifact:
-        if artifact := self.preloaded_for(problem):
-            return artifact
         schedule, batch, device = self._without_shape(problem), max(problem.batch, 1), problem.device
+        if artifact := self._preloaded(schedule, problem):
+            return artifact
         if schedule.shape or schedule.variants or (axis := token_axis(schedule)) is None:
             return pick_kernel(self.schedule_for(problem), batch=batch, device=device).artifact
         shape = _shape_of(problem)
@@ -204,8 +204,11 @@ class Selector:
         return weight.kernel_for(shape[axis], self.compiles_ahead).artifact
 
     def preloaded_for(self, problem: CallProblem) -> Artifact | None:
+        return self._preloaded(self._without_shape(problem), problem)
+
+    def _preloaded(self, schedule: Schedule, problem: CallProblem) -> Artifact | None:
         """With K = 1, a library may hold the product in either layout."""
-        artifact = preloaded_artifact(self._without_shape(problem), problem)
+        artifact = preloaded_artifact(schedule, problem)
         if artifact is None and problem.k == 1:
             return preloaded_artifact(self._without_shape(problem, may_turn=False), problem)
         return artifact

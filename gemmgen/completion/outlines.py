@@ -64,6 +64,7 @@ _SPLITS = (*(("split_k", slices) for slices in (2, 3, 5, 8, 16)), ("stream_k", 1
 
 _THIN = (*_tiles(32, 256, 8, 16, 32), *_tiles(48, 256, 8, 16), *_tiles(64, 256, 8, 16))
 
+ALONE = ((1, 1),)  # as `clusters`: each block works by itself
 _PAIRS = ((1, 1), (2, 1), (1, 2))
 
 _WGMMA = (
@@ -130,16 +131,15 @@ _WIDE = (
 # A quantized weight takes the MMA's rows. The more columns share a decoded row, the less decoding costs.
 # In races on an H200, clusters won by 2% at most, and no smaller tile won with stream_k or three slices.
 _FEW_SPLITS = (("persistent", 1), *(("split_k", slices) for slices in (2, 4, 8)))
-_ALONE = ((1, 1),)
 _QUANTIZED = (
-    OutlineSet(_tiles(128, 64, 256, 192), (*_FEW_SPLITS[:2], ("stream_k", 1)), (True,), clusters=_ALONE),
-    OutlineSet(_tiles(128, 64, 256, 216) + _tiles(192, 64, 160), _BALANCED, (True,), clusters=_ALONE),
+    OutlineSet(_tiles(128, 64, 256, 192), (*_FEW_SPLITS[:2], ("stream_k", 1)), (True,), clusters=ALONE),
+    OutlineSet(_tiles(128, 64, 256, 216) + _tiles(192, 64, 160), _BALANCED, (True,), clusters=ALONE),
     OutlineSet(
         tuple(tile for rows in (64, 128, 192, 256) for tile in _tiles(rows, 128, 32, 64, 96, 128))
         + tuple(tile for rows in (64, 96, 128, 192, 224) for tile in _tiles(rows, 256, 8, 16)),
         _FEW_SPLITS,
         (True,),
-        clusters=_ALONE,
+        clusters=ALONE,
     ),
 )
 
@@ -176,7 +176,7 @@ def _deep_fp64(schedule: Schedule) -> OutlineSet:
     """A deeper K block saves waits. It spills beside an operand, and with stream_k if no input is K-major."""
     schedulers = (("persistent", 1), *[("stream_k", 1)] * any(schedule.layout.along_k))
     tiles = () if schedule.epilogue.operands else _tiles(128, 128, 128)
-    return OutlineSet(tiles, schedulers, clusters=_ALONE)
+    return OutlineSet(tiles, schedulers, clusters=ALONE)
 
 
 def _simt(schedule: Schedule) -> tuple[OutlineSet, ...]:

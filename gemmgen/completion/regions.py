@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from gemmgen.completion.outlines import OutlineSet, Region
+from gemmgen.completion.outlines import ALONE, OutlineSet, Region
 from gemmgen.completion.sizes import Sizes
 from gemmgen.dtypes import DTYPES
 from gemmgen.language.fields import VARYING_FIELDS
@@ -19,14 +19,12 @@ from gemmgen.lowering.families.mma_sync import MmaSync
 from gemmgen.lowering.memory import NARROWEST_COPY
 from gemmgen.lowering.summing import can_sum_apart
 from gemmgen.lowering.tiling import CHUNK, ceil_div
-from gemmgen.model.workload import Workload
+from gemmgen.model.workload import CLUSTER_REACH, Workload
 from gemmgen.targets import Gpu
 
 _STRUCTURE = [name for name in VARYING_FIELDS if name not in ("shape", "alignment", "max_sms", "backend")]
 _NARROW, _MIDDLING, _DEEP = 128, 1536, 2048  # sizes
 _MOST_SLICES = 8  # that one warp adds up faster than a kernel of its own
-_QUAD_REACH = 0.91  # the share of the SMs that clusters of four can occupy
-_ALONE = ((1, 1),)
 _STREAM = (("stream_k", 1),)
 
 
@@ -79,7 +77,7 @@ def _load_bytes(schedule: Schedule, sizes: _Sizes) -> tuple[int, int] | None:
 
 def _warp_fed(sizes: _Sizes, load_bytes: tuple[int, int] | None) -> Iterator[OutlineSet]:
     """Many small blocks of mma_sync share an SM, and their threads load at any alignment."""
-    plain = OutlineSet((), (("persistent", 1),), (False,), "none", _ALONE, MmaSync.name, load_bytes)
+    plain = OutlineSet((), (("persistent", 1),), (False,), "none", ALONE, MmaSync.name, load_bytes)
     is_held = min(load_bytes or DEFAULT_LOAD_BYTES) < NARROWEST_COPY
     sides, depths = (16, 32, 64, 128), _fitting(sizes.k, (16, 32, 64, 128))
     if sizes.k:
@@ -101,16 +99,16 @@ def _narrow(sizes: _Sizes) -> Iterator[OutlineSet]:
     depths = _fitting(sizes.k, (16, 32, 64))[-1:] if sizes.k else (16, 64)
     heights, widths = _fitting(sizes.m, (64, 128, 256)), _fitting(sizes.n, (16, 32, 64, 128))[-2:]
     yield OutlineSet(tuple(product(heights, widths, depths)), clusters=((1, 1), (2, 1), (4, 1)))
-    yield OutlineSet(tuple(product((64,), widths, depths)), clusters=_ALONE, stages=4)
+    yield OutlineSet(tuple(product((64,), widths, depths)), clusters=ALONE, stages=4)
 
 
 def _middling(sizes: _Sizes) -> Iterator[OutlineSet]:
     """A short side of the output leaves few ways to fill the last wave, so more tiles compete."""
     yield OutlineSet(((192, 128, 64), (192, 192, 64)), clusters=((1, 1), (1, 2)))
     yield OutlineSet(((128, 160, 64), (128, 96, 64)), swaps=(True,), clusters=((2, 1),))
-    yield OutlineSet(((192, 96, 64), (128, 96, 64)), (("persistent", 1),), (True,), "pingpong", _ALONE)
+    yield OutlineSet(((192, 96, 64), (128, 96, 64)), (("persistent", 1),), (True,), "pingpong", ALONE)
     if (sizes.k or _DEEP) >= _DEEP:
-        yield OutlineSet(((64, 192, 64), (128, 96, 64)), (("split_k", 2),), clusters=_ALONE)
+        yield OutlineSet(((64, 192, 64), (128, 96, 64)), (("split_k", 2),), clusters=ALONE)
 
 
 def _deep(sizes: _Sizes) -> Iterator[OutlineSet]:
@@ -131,7 +129,7 @@ def _filling(sets: Iterable[OutlineSet], m: int, n: int, sms: int) -> Iterator[O
         rows, columns = (n, m) if each.swaps[0] else (m, n)
         for (high, wide, _), (down, across) in product(each.tiles, each.clusters):
             blocks = ceil_div(rows, high * down) * ceil_div(columns, wide * across) * down * across
-            slices = int(sms * (_QUAD_REACH if down * across > 2 else 1)) // blocks
+            slices = int(sms * CLUSTER_REACH[down * across]) // blocks
             if 1 < slices <= _MOST_SLICES:
                 yield each._replace(schedulers=(("split_k", slices),), clusters=((down, across),))
 

@@ -74,9 +74,8 @@ class Counts(NamedTuple):
     overhang_lines: Numbers
     requests: Numbers
     misses: Numbers  # of those, the ones that wait for DRAM
-    common_requests: (
-        Numbers  # for lines of B, by the share of the SMs beyond two raster groups that want them
-    )
+    # The requests for lines of B, times the share of the SMs beyond two raster groups that want them.
+    common_requests: Numbers
     straddlers: Numbers
     stages: Numbers
     # A tile.

@@ -9,10 +9,7 @@ from gemmgen.lowering.grid import FEWEST_APART, SLICE_LOADS, STREAM_FEWEST_BLOCK
 from gemmgen.lowering.summing import can_sum_apart
 from gemmgen.lowering.tiling import BALANCED_RANGE, MICROTILE_COLUMNS
 from gemmgen.model.table import Numbers, Table
-from gemmgen.model.workload import Workload
-
-# The share of an H100's SMs that clusters of each size can occupy.
-_CLUSTER_REACH = np.array((0, 1, 1, 0.89, 0.91, 0.84, 0.78, 0.8, 0.91))
+from gemmgen.model.workload import CLUSTER_REACH, Workload
 
 
 class Grid(NamedTuple):
@@ -70,7 +67,7 @@ def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
         m = m / batch
     rows, columns = oriented(t, (m, workload.n))
     cluster = t.down * t.across * np.where(t.sums_in_cluster, t.slices, 1)
-    reach = _CLUSTER_REACH[np.minimum(cluster, len(_CLUSTER_REACH) - 1).astype(int)]
+    reach = np.take(CLUSTER_REACH, cluster.astype(int), mode="clip")
     room = np.maximum(1, np.floor(sm_count(workload) * reach) // cluster)
     panels = _cuts(workload, rows, t.rows * t.down, 1 - t.is_swapped) * batch
     tiles = panels * _cuts(workload, columns, t.columns * t.across, t.is_swapped)
@@ -100,7 +97,7 @@ def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
     parts = np.where(t.is_streamed, parts, t.slices)
 
     # It cuts a few tiles into equal slices.
-    fewest = np.maximum(2, ceil_div(SLICE_LOADS * t.sum_stages, 1))
+    fewest = np.maximum(2, np.ceil(SLICE_LOADS * t.sum_stages))
     slices = np.floor(np.minimum(room * t.residents / tiles, k_blocks / fewest))
     if (sums_apart := t.is_streamed * can_sum_apart(workload.schedule) * slices >= FEWEST_APART).any():
         turns, parts = np.where(sums_apart, tiles * slices, turns), np.where(sums_apart, slices, parts)

@@ -7,6 +7,9 @@ from gemmgen.lowering.arithmetic import Arithmetic, choose_arithmetic
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.targets import Gpu
 
+# The share of an H100's SMs that clusters can occupy, indexed by their size.
+CLUSTER_REACH = (0, 1, 1, 0.89, 0.91, 0.84, 0.78, 0.8, 0.91)
+
 
 @dataclass(frozen=True)
 class Workload:
