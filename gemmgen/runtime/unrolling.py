@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from gemmgen.runtime import driver
 from gemmgen.runtime.call import Call
 from gemmgen.runtime.libraries import Library, no_room_for
-from gemmgen.runtime.packing import Patches
+from gemmgen.runtime.packing import WORKSPACE, Patches
 from gemmgen.runtime.views import View
 
 Shortcut = Callable[[tuple[Any, ...], Sequence[float]], Any]
@@ -77,7 +77,8 @@ def _launch(form: _Form) -> Iterator[str]:
     yield "else:"
     yield "    words = packed.words"
     for word, place, offset in patches.pointers:
-        yield f"    words[{word:d}] = p{place:d} + {offset:d}".replace(" + 0", "")
+        if place != WORKSPACE:  # A kernel may take one that this call does not need. Its address stays 0.
+            yield f"    words[{word:d}] = p{place:d} + {offset:d}".replace(" + 0", "")
     yield f"    packed.addresses = [{_names('p', places)}, 0]"
     if patches.scalars:
         yield "    packed.set_scalars(scalars)"

@@ -5,6 +5,7 @@ import operator
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -17,7 +18,7 @@ from gemmgen.runtime.libraries import library_of
 from gemmgen.runtime.views import View
 from tests.unit import test_runtime_torch as base
 from tests.unit.test_runtime_torch import assert_spoils_backward, lean_kernel, torch
-from tests.unit.toy import DEEP
+from tests.unit.toy import ARTIFACT, DEEP
 
 gpu, kernel = base.gpu, base.kernel
 
@@ -67,6 +68,17 @@ def test_a_shortcut_follows_addresses_scalars_and_the_stream(gpu, kernel, k, cha
         for beta, gpu.torch.stream in ((1.0, 0), (-3, 5), (2.0, 0)):
             check(kernel, problem(k=k) | change | {"beta": beta})
     assert [launch.stream for launch in gpu.launches[-3:]] == [0, 5, 0]
+
+
+def test_a_kernel_may_take_a_workspace_that_the_call_does_not_need(gpu):
+    (variant,) = ARTIFACT.manifest.variants
+    (launch,) = variant.launches
+    parameters = [replace(x, value="workspace") if x.name == "scratch" else x for x in launch.parameters]
+    variant = replace(variant, launches=(replace(launch, parameters=tuple(parameters)),))
+    kernel = gemmgen.Kernel(replace(ARTIFACT, manifest=replace(ARTIFACT.manifest, variants=(variant,))))
+    warm(kernel, problem())
+    with only_shortcuts():
+        check(kernel, problem())
 
 
 def test_the_driver_moves_a_tensor_map_that_holds_more_than_its_address(gpu, kernel, monkeypatch):
