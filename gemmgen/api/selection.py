@@ -203,6 +203,12 @@ class Selector:
         weight = self._weight(schedule, with_tokens(shape, axis, 1), batch, driver.device_info(device))
         return weight.kernel_for(shape[axis], self.compiles_ahead).artifact
 
+    def start_compiling(self, problem: CallProblem) -> None:
+        """Has a worker compile the kernel that `artifact_for` is about to need, before any other."""
+        if not self.preloaded_for(problem):
+            key = _key(self.schedule_for(problem), max(problem.batch, 1), driver.device_info(problem.device))
+            background.compile_ahead({key: 0})
+
     def preloaded_for(self, problem: CallProblem) -> Artifact | None:
         return self._preloaded(self._without_shape(problem), problem)
 

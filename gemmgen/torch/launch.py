@@ -11,6 +11,7 @@ from gemmgen.api.selection import Selector
 from gemmgen.language.reader import read_schedule
 from gemmgen.runtime import dispatch
 from gemmgen.torch.activations import ACTIVATIONS
+from gemmgen.torch.rehearsal import run_or_rehearse
 from gemmgen.torch.support import uses_tf32
 
 
@@ -66,7 +67,7 @@ def epilogue_selector(epilogue: str, tf32: bool) -> Selector:
 def launch_into(epilogue: str, a: Tensor, b: Tensor, out: Tensor | None = None, **operands: Any) -> Any:
     """Launch a product with any epilogue. Its outputs are among the operands, and None is left out."""
     selector = epilogue_selector(epilogue, a.dtype is torch.float32 and uses_tf32(a.device))
-    return dispatch.run(selector, a, b, out, operands, None, None)
+    return run_or_rehearse(selector, a, b, out, operands)
 
 
 def with_axes_of(x: Tensor, result: Tensor) -> Tensor:

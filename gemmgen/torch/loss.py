@@ -1,5 +1,6 @@
 """This module holds `linear_cross_entropy`, and the ops by which autograd and torch.compile know it."""
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -15,6 +16,7 @@ from gemmgen.torch import loss_passes
 from gemmgen.torch.launch import as_matrix
 from gemmgen.torch.loss_passes import Gradients, new_sums, new_terms
 from gemmgen.torch.product import define_op
+from gemmgen.torch.rehearsal import rehearse_once
 from gemmgen.torch.support import INDEX_TYPES, accept, check_beside, is_exporting, is_plain
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -153,6 +155,25 @@ def _differentiate(ctx: Any, upstream: Tensor, unused: Tensor) -> tuple[Tensor |
     return *_wanted_of(gradients, wanted), *(None,) * 4
 
 
+def _form(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[object, ...]:
+    return x.device, x.dtype, weight.shape, bias is None, softcap is None
+
+
+def _begin(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+    begin = functools.partial(loss_passes.begin, x, weight, bias, *others)
+    _, _, softcap, _, wanted = others
+    # The total stands in for the upstream gradient.
+    rehearse_once(("begin", *_form(x, weight, bias, softcap), *wanted), lambda: loss_passes.finish(*begin()))
+    return begin()
+
+
+def _gradients(*arguments: Any) -> Gradients:
+    gradients = functools.partial(loss_passes.gradients, *arguments)
+    _, _, x, weight, bias, _, _, softcap, _, wanted = arguments
+    rehearse_once(("gradients", *_form(x, weight, bias, softcap), *wanted), gradients)
+    return gradients()
+
+
 def _fake_begin(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     (tokens, width), classes, (rows, wanted) = x.shape, weight.shape[0], others[-2:]
     return (
@@ -189,7 +210,7 @@ _BEGUN = "Tensor of_x, Tensor of_weight, Tensor of_bias, Tensor terms, Tensor sc
 define_op(
     "gemmgen::begin_loss",
     f"({_INPUTS}, SymInt rows, bool[] wanted) -> (Tensor total, {_BEGUN})",
-    loss_passes.begin,
+    _begin,
     _fake_begin,
 )
 define_op(
@@ -201,7 +222,7 @@ define_op(
 define_op(
     "gemmgen::loss_gradients",
     f"(Tensor upstream, Tensor others, {_INPUTS}, float smoothing, bool[] wanted) -> {_GRADIENTS}",
-    loss_passes.gradients,
+    _gradients,
     _fake_gradients,
 )
 torch.library.register_autograd("gemmgen::begin_loss", _finish, setup_context=_save_begun)

@@ -13,7 +13,8 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemmgen
-from gemmgen.torch import linear_cross_entropy, loss_passes, loss_tokens
+from gemmgen.toolchain import background
+from gemmgen.torch import linear_cross_entropy, loss_passes, loss_tokens, rehearsal
 from tests.pytorch.checking import K, expect_products, in_fp64, operands
 
 TOKENS, CLASSES, ROWS = 40, 203, 16  # These make three chunks, of which one is short.
@@ -303,3 +304,18 @@ def test_the_work_on_each_token(device, width, by_columns):
     loss_tokens.add_targets(sums, found.index, x, factors)
     assert torch.equal(sums, weight.float().index_add(0, target, scaled))
     assert torch.equal(loss_tokens.scale_rows(x, factors, x.new_empty(x.shape)), scaled)
+
+
+@BOTH_PATHS
+def test_a_first_call_starts_all_its_kernels_compiling_at_once(device, chunked, monkeypatch, reduction):
+    urgent = set()
+    monkeypatch.setattr(rehearsal, "_rehearsed", set())
+    monkeypatch.setattr(background, "worker_count", lambda: 1)
+    monkeypatch.setattr(
+        background, "compile_ahead", lambda ranks: urgent.update(x for x in ranks if not ranks[x])
+    )
+    assert_exact(*loss_inputs(device), reduction=reduction)
+    assert len({each.epilogue for each in urgent}) == (6 if reduction == "sum" else 4)
+    urgent.clear()
+    assert_exact(*loss_inputs(device), reduction=reduction)
+    assert not urgent
