@@ -16,6 +16,7 @@ from gemmgen.language.fields import VARYING_FIELDS
 from gemmgen.language.schedule import DEFAULT_LOAD_BYTES, Schedule
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.families.mma_sync import MmaSync
+from gemmgen.lowering.families.simt import THIN_COLUMNS, Simt
 from gemmgen.lowering.memory import NARROWEST_COPY
 from gemmgen.lowering.summing import can_sum_apart
 from gemmgen.lowering.tiling import CHUNK, ceil_div
@@ -26,6 +27,8 @@ _STRUCTURE = [name for name in VARYING_FIELDS if name not in ("shape", "alignmen
 _NARROW, _MIDDLING, _DEEP = 128, 1536, 2048  # sizes
 _MOST_SLICES = 8  # that one warp adds up faster than a kernel of its own
 _STREAM = (("stream_k", 1),)
+# For a few dot products, MMAs would form one long chain. Eight stages let two of these blocks share an SM.
+_DOT = OutlineSet(((16, THIN_COLUMNS, 256),), _STREAM, clusters=ALONE, mma=Simt.name, stages=8)
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,7 @@ def region_of(given: Schedule, settled: Schedule, all_sizes: Sizes, gpu: Gpu) ->
         sets += _middling(sizes)
         is_few = (sizes.m or 1) * n <= _MIDDLING**2 / 2 and (sizes.k or _DEEP) >= _DEEP
         deep = list(_deep(sizes)) if is_few else []
-        sets += deep if can_sum_apart(settled) else ()
+        if deep and can_sum_apart(settled):
+            sets += [*deep, _DOT] if n == 1 and all(settled.layout.along_k) else deep
         sets += _filling(deep, m, n, gpu.sm_count) if sizes.m else ()
     return tuple(sets)

@@ -73,8 +73,9 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
         else 1 / min(m, side) + min(m, side) / side**2
     )
     thread_edge = sum(1 / own for own in schedule.thread_tile or [side / math.sqrt(32)] * 2)
-    if not family.uses_tensor_cores and columns == THIN_COLUMNS and depth * size % (WARP * CHUNK) == 0:
-        thread_edge = min(thread_edge, 4 / min(rows, WARP) + 1 / columns)  # the lanes share K
+    is_thin = not family.uses_tensor_cores and columns == THIN_COLUMNS and depth * size % (WARP * CHUNK) == 0
+    if is_thin:
+        thread_edge = min(thread_edge, 4 / min(rows, WARP) + 1 / columns)
     widest = _WIDEST_PROMOTED if arithmetic.promotion else MAX_MMA_COLUMNS
     lone_rows = MMA_ROWS * (1 + (outline.swap_ab and schedule.epilogue.is_gated))
     in_cluster = 1 < slices <= target.max_cluster // (down * across) and not schedule.max_sms
@@ -95,6 +96,7 @@ def _row(schedule: Schedule, outline: Outline) -> tuple[float, ...]:
         threads / WARP,
         _residents(schedule, outline, threads, stages * stage_bytes) if family.uses_tensor_cores else 1,
         is_transposing and rows <= MMA_ROWS * (1 + (kind != "pingpong")),
+        is_thin,
     )
 
 

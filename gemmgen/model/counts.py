@@ -35,6 +35,7 @@ _DECODING = {
 _LEAST_DECODING, _LEAST_DEEP_DECODING, _DEEP = 22, 19, 256
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
 _LEAST_BATCH = 128 * 128 * 16  # products that take as long as loading a batch of tf32 into registers
+_VECTOR_COLUMNS = 2  # that a thin tile's one real column costs, with the left operand's loads and widening
 _GATHER = 6  # operations for each element
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
 
@@ -218,6 +219,8 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
     if t.transposes_left.any():
         batches = np.maximum(2, t.depth / (4 * arithmetic.depth)) * t.transposes_left * left.is_mn_major
         products = np.maximum(products, batches * _LEAST_BATCH / g.width)
+    if t.lanes_share_k.any():  # such a kernel skips the padding beside a single column
+        products = products * np.where(t.lanes_share_k * (g.columns == 1), _VECTOR_COLUMNS / t.columns, 1)
 
     # A tile that overhangs holds up a single wave; later waves even it out.
     panels, across = g.panels / g.batch, g.tiles / g.panels

@@ -37,6 +37,7 @@ class Table(NamedTuple):
     warps: Numbers  # that multiply
     residents: Numbers  # blocks that an SM holds at once
     transposes_left: Numbers  # it can, so that operand's layout alone causes no repack
+    lanes_share_k: Numbers  # in simt's thin form
 
     def take(self, indices: Sequence[int] | Numbers) -> "Table":
         rows = np.asarray(indices)
