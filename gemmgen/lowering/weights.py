@@ -34,6 +34,9 @@ class WeightTile:
     records: int  # likewise
     decoder: str  # a template in templates/cuda/decoder
     shrinkage: int  # the decoder makes the weights smaller by this power of two
+    # Most e8m0 scales are under 2, and leave bf16 the room to make up for E2M1's bias too. That saves a
+    # multiplication, so wgmma has a second main loop for the K blocks that have no larger scale.
+    folds_small_scales: bool
 
     k_major, is_gathered = True, False
     sharers, strip_rows, packing_threads = 1, STRIP_ROWS, PACKING_THREADS
@@ -117,6 +120,6 @@ def weight_tile(design: Design, tiling: Tiling) -> WeightTile:
     records = ceil_div(depth, size) if isinstance(size, int) else 1
     run = gated_runs(design, tiling)[0]
     strips, slices = tiling.rows // STRIP_ROWS, depth // quantization.slice_depth
-    return WeightTile(
-        quantization, strips, run, slices, records, *choose_decoder(quantization, design.dtype.a)
-    )
+    decoder, shrinkage = choose_decoder(quantization, design.dtype.a)
+    folds = (quantization.scale_dtype, design.dtype.a) == ("e8m0", "bf16") and design.family.is_asynchronous
+    return WeightTile(quantization, strips, run, slices, records, decoder, shrinkage, folds)

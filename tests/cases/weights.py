@@ -4,6 +4,7 @@ import functools
 from ctypes import c_int32, c_int64
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import gemmgen
 from gemmgen import DeviceArray, Kernel
@@ -198,3 +199,14 @@ def checks(schedule, is_large=False):
 
 def _product(sizes, kernel):
     product(kernel, *sizes)
+
+
+def check_rare_large_scales(tokens):
+    """Each token picks one column of an mxfp4 weight. Some warps and K blocks meet a scale of 2 or more."""
+    random = np.random.default_rng(0)
+    codes, scales = random.integers(0, 16, (200, 768), np.uint8), random.integers(2, 128, (200, 24), np.uint8)
+    scales.flat[random.choice(scales.size, 30)] = [128, 129, 250, *random.integers(128, 251, 27)]
+    weight = gemmgen.pack(codes, "mxfp4", scales)
+    picks = np.linspace(0, 767, tokens).astype(int)
+    found = gemmgen.matmul(np.eye(768, dtype=bfloat16)[picks], weight.T, out_dtype="fp32")
+    np.testing.assert_array_equal(found, weight.dequantize().T[picks])

@@ -50,6 +50,10 @@ def test_the_ends_of_e8m0():
     np.testing.assert_array_equal([real(matmul(x, each.T))[0, 0] for each in weights], [2.0**-22, np.nan])
 
 
+def test_a_few_large_e8m0_scales_among_small_ones():
+    weights.check_rare_large_scales(24)
+
+
 def test_a_built_folder_takes_its_own_kind_of_weight(tmp_path):
     built = gemmgen.compile(weights.weighted(group_size="K", zero_points=True))
     folder = write_artifact(built.artifact, tmp_path)

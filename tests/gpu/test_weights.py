@@ -29,6 +29,11 @@ def test_matmul_on_tensors(device, format):
         assert all(torch.equal(each, results[0]) for each in results)
 
 
+@pytest.mark.parametrize("tokens", [16, 24, 128, 768])
+def test_a_few_large_e8m0_scales_among_small_ones(tokens):
+    weights.check_rare_large_scales(tokens)
+
+
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])
 def test_the_verifier_and_the_timer(format):
     problem = problem_of((16, 1000, 3696), dtype={"a": "bf16", "b": format})

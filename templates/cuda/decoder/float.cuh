@@ -12,7 +12,13 @@ DEVICE u32 tiny_values(u32 word, int slot) {
 struct Decoder {
   u32 scales;
 
-{% if weight.shrinkage %}
+{% if weight.folds_small_scales %}
+  bool are_small;  // such scales make up for the bias too
+
+  DEVICE void begin_group(u16 bytes) {
+    scales = are_small ? (pair_of_bytes(bytes) + twice(INPUT_BIAS - 1)) << INPUT_FRACTION_BITS : e8m0_values(bytes);
+  }
+{% elif weight.shrinkage %}
   // The scales make up for the bias, as far as they can without overflow. The weights come out SHRINKAGE binades too small.
   DEVICE void begin_group(u32 own_scales) { scales = multiply_pairs(own_scales, powers_of_two(INPUT_BIAS - 1 - SHRINKAGE)); }
 {% else %}
@@ -25,6 +31,9 @@ struct Decoder {
 {% elif weight.shrinkage %}
     const u32 values = tiny_values(word, slot);
 {% else %}
+{% if weight.folds_small_scales %}
+    if (are_small) return multiply_pairs(tiny_values(word, slot), both_from(scales, half));
+{% endif %}
     const u32 values = multiply_pairs(tiny_values(word, slot), powers_of_two(INPUT_BIAS - 1));
 {% endif %}
     return multiply_pairs(values, both_from(scales, half));

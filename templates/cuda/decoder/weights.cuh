@@ -25,6 +25,8 @@ class Weights {
   DEVICE static u32 scales_of(const Record& record) {
 {% if scale == arithmetic.left %}
     return bit_cast<u32>(record.scales);
+{% elif weight.folds_small_scales %}
+    return bit_cast<u16>(record.scales);  // which the decoder converts
 {% elif scale == "e4m3" %}
     return e4m3_values(ptx::choose_bytes(bit_cast<u16>(record.scales), 0, 0x1404));
 {% elif scale == "e8m0" and arithmetic.left == "bf16" %}
@@ -62,6 +64,26 @@ class Weights {
     }
   }
 
+{% if weight.folds_small_scales %}
+  // Says whether all scales are under 2. Each lane reads a whole record, so that a warpgroup's warps all agree.
+  DEVICE static bool has_only_small_scales(Stage stage, Warp warp) {
+    u32 bits = 0;
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+      const u32 strip = smaller(u32(warp.group_row() + fragment * 64) / STRIP_ROWS + lane() / 8, u32(Left::STRIPS - 1));
+      const u32 record = stage.address<Left>() + Left::records_of(strip) + lane() % Left::RECORDS * RECORD_BYTES;
+      const Chunk scales = ptx::load_shared<Chunk>(record);
+      bits |= scales.words[0] | scales.words[1] | scales.words[2] | scales.words[3];
+    }
+    return !ptx::any_lane(bits & 0x80808080);
+  }
+
+  DEVICE void expect_scales(bool are_small) {
+#pragma unroll
+    for (Decoder& decoder : decoders) decoder.are_small = are_small;
+  }
+
+{% endif %}
   // A fragment's steps along K must come in order. Its even registers belong to one row, and its odd ones to the other.
   DEVICE void decode(int fragment, int step, u32 (&operand)[4]) {
     const int group = step / GROUP_STEPS;

@@ -90,14 +90,19 @@ class Accumulator : public MmaSums {
   }
 {% else %}
 {% if main_loop.decoded_steps %}
-{% set source = "weights" if weight else "transposer" %}
+{% set source, folds = "weights" if weight else "transposer", weight and weight.folds_small_scales %}
   static constexpr int BATCHES = TILE_K / MMA_K / DECODED_STEPS;
   u32 decoded[2][DECODED_STEPS][FRAGMENTS][4];  // one batch's MMAs read a set while the next batch fills the other
 
   // {{ "Decodes the weights" if weight else "Loads the left operand" }} for a few MMAs and starts those, as one group, until the K block is done.
-  template <int COLUMNS>
+  template <int COLUMNS{{ ", bool SMALL_SCALES = true" if folds }}>
   DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_previous" if main_loop.overlaps_blocks }}) {
     {{ source | capitalize }} {{ source }}(stage, warp);
+{% if folds %}
+    if constexpr (SMALL_SCALES)
+      if (!Weights::has_only_small_scales(stage, warp)) return issue<COLUMNS, false>(stage, warp{{ ", pipeline, has_previous" if releases }});
+    weights.expect_scales(SMALL_SCALES);
+{% endif %}
     const Descriptor<Right> right(stage, warp.column());
 #pragma unroll
     for (int batch = 0; batch < BATCHES; ++batch) {
