@@ -80,8 +80,6 @@ def _read_schedules(sources: Sequence[str], settings: Mapping[str, str]) -> list
     schedules = []
     faults: list[Fault] = []
     for source in sources:
-        if source.lower().endswith(".csv"):
-            raise UsageError(f"{source} is a suite, so write --suite {source}")
         try:
             schedules.append(read_schedule(source, settings, rules=complete))
         except ScheduleError as error:

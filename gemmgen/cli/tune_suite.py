@@ -70,7 +70,8 @@ def _check_folder(
     folder: Path, products: Sequence[SuiteProduct], suites: Sequence[str]
 ) -> dict[str, OutputFile]:
     """Makes the folder, and returns each product's file. Only files that `tune` wrote may be replaced."""
-    if str(folder) == "-" or (folder.exists() and not folder.is_dir()):
+    names_a_file = folder.exists() or str(folder) == "-" or folder.suffix.lower() in (".yaml", ".yml")
+    if names_a_file and not folder.is_dir():
         raise UsageError(f"-o {folder}: with --suite this names a folder, which gets a file for each product")
     try:
         folder.mkdir(parents=True, exist_ok=True)

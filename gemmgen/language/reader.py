@@ -59,11 +59,21 @@ def read_schedule(
         raise ScheduleError([Fault("", f"a schedule is a path, a dict or a Schedule, not {show(source)}")])
     path = _locate(source)
     reader = _Reader(str(path), rules, name_from(path.stem))
-    content = document.load(document.read_text(path), reader.file, reader.faults)
-    if not isinstance(content, Mapping):
+    return reader.schedule(_load_fields(path, reader.faults), overrides or {}, Origin())
+
+
+def _load_fields(path: Path, faults: list[Fault]) -> Mapping[str, object]:
+    try:
+        content = document.load(document.read_text(path), str(path), faults)
+        if isinstance(content, Mapping):
+            return content
         message = f"needs a field on each line, such as 'dtype: bf16'; it holds {show(content)}"
-        raise ScheduleError([Fault("", message, reader.file)])
-    return reader.schedule(content, overrides or {}, Origin())
+        raise ScheduleError([Fault("", message, str(path))])
+    except ScheduleError:
+        if path.suffix.lower() != ".csv":
+            raise
+        message = f"is not a schedule; if it is a suite, write --suite {path}"
+        raise ScheduleError([Fault("", message, str(path))]) from None
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:

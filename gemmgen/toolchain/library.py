@@ -82,6 +82,7 @@ class LibraryFolder:
         self.path = Path(folder)
         if not is_library(folder):
             cause = f"it has no {INDEX_FILE}" if self.path.is_dir() else "there is no such folder"
+            cause = "it is a file, and a library is a folder" if self.path.is_file() else cause
             raise ArtifactError(
                 f"{self.path} is not a library: {cause}; `gemmgen build --library` writes one"
             )

@@ -10,7 +10,7 @@ from torch import nn
 from gemmgen.errors import UsageError
 from gemmgen.torch.loss_models import defer, has_other_hooks, is_causal_model, is_model, remove_hook
 from gemmgen.torch.moe.models import is_experts, module_objection
-from gemmgen.torch.quantized.converting import Quantizer
+from gemmgen.torch.quantized.converting import Quantizer, turn_off_fast_paths
 from gemmgen.torch.quantized.modules import QuantizedModule
 from gemmgen.torch.report import Report, make_report
 from gemmgen.torch.routing import CONV1D_HOME, has_foreign_forward, is_routed, route, unroute
@@ -147,6 +147,8 @@ def patch(
             left[name] = reason
         else:
             routed.append(name)
+    if quantizer:
+        turn_off_fast_paths(model)
     return make_report(
         model, routed, left, _fuse_losses(model, skipped) if loss else {}, quantizer.left if quantizer else {}
     )

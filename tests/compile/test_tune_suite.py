@@ -127,6 +127,7 @@ def test_a_product_that_fails_does_not_stop_the_others(tune):
         ("mlp_up", "takes no schedule"),
         ("--m 16", "takes no schedule and no sizes"),
         ("-o calls.csv", "names a folder"),
+        ("-o best.yaml", "names a folder"),
         ("-o calls.csv/below", "cannot be made"),
         ("-o .", "mine.yaml: tune did not write this"),
         ("--set tile=128x256x64 --set stages=50", "mine, the product of 16x64x64: stages"),

@@ -153,6 +153,17 @@ def test_a_state_dict_of_version_1_loads():
         layer.load_state_dict(state)
 
 
+def test_pytorch_s_encoder_calls_its_quantized_layers_in_inference():
+    """In fp32 the layers decode their weights, so this builds no kernel."""
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    x, is_padding = torch.randn(2, 3, 32), torch.tensor([[False, False, True], [False] * 3])
+    expected = model(x, src_key_padding_mask=is_padding)
+    assert len(patch(model, weights="int8").quantized) == 4
+    with torch.no_grad():
+        assert_near(model(x, src_key_padding_mask=is_padding), expected)
+
+
 def test_what_is_left_and_what_is_refused(device):
     model = nn.ModuleDict(
         {"words": nn.Embedding(9, 8), "head": nn.Linear(8, 9), "a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
@@ -161,6 +172,7 @@ def test_what_is_left_and_what_is_refused(device):
     for message, options in {
         "not 'int3'": {"weights": "int3"},
         "group_size of 64, not 128": {"weights": "nf4", "group_size": 128},
+        r"32, 64, 128 or 256, not 64\.0": {"weights": "int4", "group_size": 64.0},
         "pass a format too": {"group_size": 128},
     }.items():
         with pytest.raises(UsageError, match=message):

@@ -202,6 +202,8 @@ def test_what_from_pretrained_refuses(tmp_path):
         "does not take quantization_config": {"quantization_config": COMPRESSED},
         "must name one device": {"device_map": {"model": 0, "lm_head": 1}},
         "floating-point type": {"dtype": torch.int8},
+        "names no architecture": {"architectures": None},
+        "names 'LLaMA', which transformers does not have": {"architectures": ["LLaMA"]},
     }.items():
         with pytest.raises(UsageError, match=message):
             from_pretrained(folder, **options)

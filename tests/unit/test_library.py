@@ -21,6 +21,7 @@ from gemmgen.manifest.index import INDEX_FILE, read_index
 from gemmgen.recording.recorder import recorder_for
 from gemmgen.runtime import dispatch, driver
 from gemmgen.toolchain.library import LibraryFolder
+from tests.embedding import tools
 from tests.fake_gpu.commands import build_without_compiling, invoke
 from tests.fake_gpu.driver import FakeDriver
 
@@ -150,7 +151,6 @@ def test_files_of_one_name_serve_their_own_chips_and_a_suite_gives_the_rest():
         (["other.yaml"], "name: up\ndtype: bf16\nshape: 8x8x8", "differ in their sizes"),
         (["other.yaml"], "dtype: bf16\ntile: 4096x4096x64", "other.yaml:2: tile"),
         (["other.yaml", "--arch", "80"], "dtype: e4m3\nscaling: block", "block scales need tensor cores"),
-        (["calls.CSV"], "", "is a suite, so write --suite calls.CSV"),
         (["--suite", "absent.csv"], "", "absent.csv: no such file"),
     ],
 )
@@ -170,6 +170,22 @@ def test_a_fault_is_found_before_anything_is_compiled(tmp_path, compiled, argume
 )
 def test_wrong_options(arguments, message):
     assert message in invoke("build", *arguments, status=2)
+
+
+@pytest.mark.parametrize("command", ["build", "build --library model", "bench", "tune -o best.yaml"])
+@pytest.mark.parametrize("suite", [SUITE, 'm,n,k,fields\n1,2,3,"{gather: a}"\n'])
+def test_a_suite_is_not_taken_for_a_schedule(command, suite):
+    Path("calls.CSV").write_text(suite)
+    assert "write --suite calls.CSV" in invoke(*command.split(), "calls.CSV", status=2)
+
+
+@pytest.mark.skipif(bool(tools.missing_tool()), reason=tools.missing_tool() or "")
+@pytest.mark.parametrize("name", ["a", "check"])
+def test_a_short_name_clashes_with_nothing_in_the_c(name):
+    Path("up.yaml").write_text(FIXED)
+    invoke("build", "up.yaml", "--library", name)
+    flags = "-std=c99", "-fsyntax-only", "-Wshadow", *tools.WARNINGS, f"-I{tools.cuda_include()}"
+    tools.run("cc", *flags, f"generated/{name}/{name}.c")
 
 
 def test_a_rebuild_replaces_only_its_own_files(tuned):
@@ -324,8 +340,9 @@ def test_damage_is_an_error_for_load_and_one_warning_for_matmul(tuned, compiled,
 def test_a_library_for_another_gpu_or_none_at_all_gives_one_warning(compiled, monkeypatch):
     build("up.yaml", "--arch", "sm_80", up_dot_yaml=FIXED)
     compiled.clear()
-    monkeypatch.setenv("GEMMGEN_LIBRARY", "generated/model:absent")
-    first, second = warnings_of_calls(compiled)
+    monkeypatch.setenv("GEMMGEN_LIBRARY", "generated/model:absent:generated/model/model.c")
+    first, second, third = warnings_of_calls(compiled)
+    assert "it is a file, and a library is a folder" in third
     assert "built for sm_80, and this GPU needs --arch sm_90a" in first and "no such folder" in second
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from gemmgen.errors import UsageError
+from gemmgen.language.messages import listed
 from gemmgen.quantized.formats import format_named
 from gemmgen.runtime.weights import quantize
 from gemmgen.torch.loss_models import is_causal_model
@@ -18,10 +19,9 @@ class Quantizer:
     def __init__(self, model: nn.Module, format: str, group_size: int | None, keeps_heads: bool) -> None:
         """A group size must suit every layer, so it cannot be a layer's K."""
         self._format, self._group_size = format_named(format).name, group_size
-        if group_size is not None and group_size not in (sizes := format_named(format).group_sizes):
-            raise UsageError(
-                f"{format} takes a group_size of {' or '.join(map(str, sizes))}, not {group_size!r}"
-            )
+        sizes = format_named(format).group_sizes
+        if group_size is not None and (isinstance(group_size, float) or group_size not in sizes):
+            raise UsageError(f"{format} takes a group_size of {listed(map(str, sizes))}, not {group_size!r}")
         self.left: dict[str, str] = {}
         self._holders = Counter(id(each) for module in model.modules() for each in module.parameters(False))
         causal = (each for each in model.modules() if keeps_heads and is_causal_model(each))
@@ -63,3 +63,16 @@ class Quantizer:
             QuantizedExperts.adopt(layer, weights, activation_of(layer))
         else:
             QuantizedLinear.adopt(layer, weights["weight"])
+
+
+def turn_off_fast_paths(model: nn.Module) -> None:
+    """In inference, PyTorch's encoder reads its layers' weights itself, and cannot read packed ones."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and _has_quantized_layers(module):
+            module.activation_relu_or_gelu = 0  # which only the fast path reads
+        elif isinstance(module, nn.TransformerEncoder) and _has_quantized_layers(module):
+            module.use_nested_tensor = False
+
+
+def _has_quantized_layers(module: nn.Module) -> bool:
+    return any(isinstance(each, QuantizedLinear) for each in module.modules())

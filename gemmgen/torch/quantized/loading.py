@@ -74,7 +74,11 @@ def _model_class(transformers: ModuleType, config: Any, folder: Path) -> Any:
     name = next(iter(config.architectures or ()), "")
     found = getattr(transformers, name, None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-        raise UsageError(f"transformers has no model {name!r}, the architecture in {folder / 'config.json'}")
+        cause = f"names {name!r}, which transformers does not have" if name else "names no architecture"
+        raise UsageError(
+            f"{folder / 'config.json'} {cause}; "
+            "if one of transformers' classes fits, pass it as in architectures=['LlamaForCausalLM']"
+        )
     return found
 
 
