@@ -1,5 +1,6 @@
 """Tests share one cache of their own, and leave the user's alone. They compile only what they run."""
 
+import gc
 import os
 import uuid
 from collections.abc import Iterator
@@ -8,6 +9,11 @@ import pytest
 
 os.environ["GEMMGEN_COMPILE_WORKERS"] = "0"
 os.environ.pop("GEMMGEN_RECORD", None)
+
+
+def pytest_collection_finish() -> None:
+    """Otherwise every full collection of garbage would walk the modules of PyTorch, JAX and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

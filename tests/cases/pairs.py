@@ -1,11 +1,14 @@
 """For each family of MMA, plain, fused, reducing or indexed, legal schedules with every pair of values."""
 
+import ast
 import functools
 import itertools
 import math
+import os
 import random
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from gemmgen.completion.complete import with_design
@@ -18,7 +21,9 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.plan import derive
 from gemmgen.lowering.rules import check_design, check_schedule
+from gemmgen.resources import program_digest
 from gemmgen.targets import TARGETS
+from gemmgen.toolchain.cache import cached, key_of
 from tests.cases.epilogues import FORMULAS, FUSED_FORMULAS, PLAIN_FORMULAS, REDUCING_FORMULAS
 
 Choice = dict[str, Any]  # a value for each of its family's FIELDS
@@ -420,8 +425,7 @@ def _improve(choice: Choice, name: str, wanted: set[frozenset[Any]], chance: ran
     return next(option for option in options if option == choice or is_legal(option))
 
 
-@functools.cache
-def covering_choices(family: str) -> tuple[Choice, ...]:
+def _search(family: str) -> tuple[Choice, ...]:
     """Greedy: each choice starts from a pair that is still wanted, and takes in as many more as it can."""
     chance, fields = random.Random(0), FIELDS[family]
     every_pair = [
@@ -438,3 +442,19 @@ def covering_choices(family: str) -> tuple[Choice, ...]:
             wanted -= set(map(frozenset, pairs_of(choice)))
             choices.append(choice)
     return tuple(choices)
+
+
+def _cached_search(family: str) -> tuple[Choice, ...]:
+    if "GEMMGEN_CACHE_DIR" not in os.environ:  # tests leave the user's own cache alone
+        return _search(family)
+    sources = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    key = key_of("covering choices", family, program_digest(), *sources)
+    return ast.literal_eval(cached(key, lambda: repr(_search(family)).encode()).decode())
+
+
+@functools.cache
+def covering_choices() -> dict[str, tuple[Choice, ...]]:
+    """Returns each family's choices. The searches take 20 s, so pytest's workers start from opposite ends."""
+    is_odd = int(os.environ.get("PYTEST_XDIST_WORKER", "0")[-1]) % 2
+    found = {family: _cached_search(family) for family in (reversed(FIELDS) if is_odd else FIELDS)}
+    return {family: found[family] for family in FIELDS}

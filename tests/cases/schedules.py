@@ -10,7 +10,7 @@ from gemmgen.language.writer import to_mapping
 from gemmgen.lowering.rules import check_schedule
 from gemmgen.targets import TARGETS
 from tests.cases.epilogues import BY_CANONICAL_TEXT, FORMULAS
-from tests.cases.pairs import FIELDS, Choice, covering_choices, file_form
+from tests.cases.pairs import Choice, covering_choices, file_form
 from tests.cases.structures import STRUCTURES, structure, typed
 
 _DEFAULTS = {
@@ -54,7 +54,9 @@ def _name(index: int, choice: Choice) -> str:
 
 
 CHOICES = {
-    _name(index, choice): choice for family in FIELDS for index, choice in enumerate(covering_choices(family))
+    _name(index, choice): choice
+    for choices in covering_choices().values()
+    for index, choice in enumerate(choices)
 }
 
 

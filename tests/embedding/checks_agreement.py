@@ -192,7 +192,7 @@ def from_python(kernel, manifest, arrays, scalars, stream):
 @pytest.fixture(scope="module")
 def launchers(tmp_path_factory):
     stand_in.set_context(stand_in.PRIMARY_CONTEXT)
-    linked = link_launchers(SCHEDULES.values(), tmp_path_factory.mktemp("launchers"))
+    linked = link_launchers(SCHEDULES.values(), tmp_path_factory.mktemp("launchers"), "-O1")
     return {launcher.manifest.name: launcher.load() for launcher in linked}
 
 

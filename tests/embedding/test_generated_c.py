@@ -17,7 +17,8 @@ STRICT = (*tools.WARNINGS, "-Wconversion", "-Wshadow")
 
 def compile_both_ways(source, *flags):
     # cuda.h is not passed as a system header here, since users do not pass it as one.
-    for compiler in (["cc", "-std=c99"], ["c++", "-x", "c++", "-std=c++11"]):
+    # The optimizer's warnings are the same in both languages, so only C gets that far.
+    for compiler in (["cc", "-std=c99"], ["c++", "-x", "c++", "-std=c++11", "-fsyntax-only"]):
         tools.run(*compiler, *STRICT, *flags, f"-I{tools.cuda_include()}", "-c", source, "-o", "/dev/null")
 
 

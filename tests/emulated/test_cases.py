@@ -97,7 +97,7 @@ def test_every_value_is_emulated(family):
 @pytest.mark.parametrize("family", COVERED_FAMILIES)
 def test_no_legal_schedule_has_a_pair_that_is_not_covered(family):
     """Tries each missing pair in random company, which shares nothing with the search that gave it up."""
-    covered = {pair for choice in covering_choices(family) for pair in pairs_of(choice)}
+    covered = {pair for choice in covering_choices()[family] for pair in pairs_of(choice)}
     chance, fields = random.Random(1), FIELDS[family]
     for first, second in itertools.combinations(fields, 2):
         for x, y in itertools.product(fields[first], fields[second]):
