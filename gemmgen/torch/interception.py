@@ -16,26 +16,31 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
 
 from gemmgen.torch import warm
+from gemmgen.torch.private import (
+    PRODUCT_NODES,
+    DispatchMode,
+    count_dispatch_modes,
+    dispatch_key,
+    dispatch_modes,
+    has_key,
+    keep_dynamo_out,
+    pop_mode,
+    push_mode,
+    switch_key,
+    top_saved_tensors_hooks,
+    without_function_modes,
+)
 from gemmgen.torch.product import aligned
-from gemmgen.torch.support import REAL, fits, has_its_values, keep_dynamo_out, objection
+from gemmgen.torch.support import REAL, fits, has_its_values, objection
 
 # PyTorch keeps this key for out-of-tree random number generators, and has no `mm` or `addmm` under it.
 _KEY_NAME = "CustomRNGKeyId"
-_KEY = torch._C._parse_dispatch_key(_KEY_NAME)
-_switch_key = functools.partial(torch._C._dispatch_tls_set_dispatch_key_included, _KEY)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_KEY = dispatch_key(_KEY_NAME)
+_switch_key = functools.partial(switch_key, _KEY)
 
 _PRODUCTS = (torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
-_PRODUCT_NODES = (torch._C._functions.AddmmBackward0, torch._C._functions.MmBackward0)
 _MOST_NODES = 3  # from a layer's result to its product: the bias's addition, a view, and the product
 
 Formula = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -45,12 +50,12 @@ def _is_dense(tensor: Tensor) -> bool:
     return type(tensor) in REAL and tensor.layout is torch.strided
 
 
-class _LastMode(TorchDispatchMode):  # type: ignore[misc]
+class _LastMode(DispatchMode):  # type: ignore[misc]
     """This lies under the user's dispatch modes, and switches the key on once all have seen a product."""
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         # The modes that may still follow are PyTorch's own, which trace or fake the op.
-        _switch_key(op in _PRODUCTS and not _dispatch_modes())
+        _switch_key(op in _PRODUCTS and not count_dispatch_modes())
         try:
             return op(*arguments, **(keywords or {}))
         finally:
@@ -62,20 +67,17 @@ _LAST_MODE = _LastMode()
 
 def _switch(on: bool) -> None:
     """Start or stop intercepting this thread's products."""
-    count = _dispatch_modes()
+    count = count_dispatch_modes()
     _switch_key(on and not count)
     if count:
-        modes = [mode for _ in range(count) if (mode := _pop_mode()) is not _LAST_MODE]
+        modes = [mode for _ in range(count) if (mode := pop_mode()) is not _LAST_MODE]
         for mode in reversed([*modes, _LAST_MODE] if on else modes):
-            _push_mode(mode)
+            push_mode(mode)
 
 
 def _give_back(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Call an op or a hook without intercepting it."""
-    was_on = (
-        torch._C._dispatch_tls_is_dispatch_key_included(_KEY)
-        or _LAST_MODE in _get_current_dispatch_mode_stack()
-    )
+    was_on = has_key(_KEY) or _LAST_MODE in dispatch_modes()
     _switch(False)
     try:
         return function(*arguments, **keywords)
@@ -119,7 +121,7 @@ def _before_backward(gradient: Tensor | None) -> Tensor | None:
     """Start intercepting. If the step then fails or is left out, autograd restores the thread's state."""
     if is_compiling() or gradient is None or not has_its_values(gradient):
         return None
-    if _dispatch_modes():  # A mode would see the copy, which an unpatched model does not make.
+    if count_dispatch_modes():  # A mode would see the copy, which an unpatched model does not make.
         _switch(True)
         return None
     rows = aligned(gradient)
@@ -149,7 +151,7 @@ def _follow_backward(last: Any) -> None:
     """Find the product behind a layer's result, and intercept its step of the backward pass."""
     node = last
     for _ in range(_MOST_NODES):
-        if type(node) in _PRODUCT_NODES:
+        if type(node) in PRODUCT_NODES:
             if node is last:  # The user may hook this very result, and a node's hook runs after a tensor's.
                 node.register_prehook(_before_node)
             else:
@@ -164,7 +166,7 @@ def _follow_backward(last: Any) -> None:
 def _evaluate(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _switch(True)
     try:
-        hooks = _saved_tensors_hooks(False)
+        hooks = top_saved_tensors_hooks(False)
         if hooks is None:
             return formula(x, weight, bias)
         # Checkpointing recomputes a whole block, unpatched layers included, when a tensor is unpacked.
@@ -186,13 +188,13 @@ def _as_one_matrix(x: Tensor) -> Tensor:
 
 
 def run_under_modes(formula: Formula, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with torch._C.DisableTorchFunction():  # A function mode would see every attribute that is read.
-        if (is_taken := _takes(x, weight)) and not _dispatch_modes():
+    with without_function_modes():  # A function mode would see every attribute that is read.
+        if (is_taken := _takes(x, weight)) and not count_dispatch_modes():
             x = _as_one_matrix(x)
     if not is_taken:
         return formula(x, weight, bias)
     result = _evaluate(formula, x, weight, bias)
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         _follow_backward(result.grad_fn)
     return result
 

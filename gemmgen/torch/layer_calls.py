@@ -14,30 +14,26 @@ from torch.compiler import is_compiling
 from gemmgen.torch import warm
 from gemmgen.torch.interception import Formula, multiply, run_intercepted, run_under_modes
 from gemmgen.torch.launch import as_matrix
-from gemmgen.torch.product import aligned, needs_gradients, product
-from gemmgen.torch.support import (
-    REAL,
-    accept,
-    has_its_values,
-    is_exporting,
-    is_plain,
+from gemmgen.torch.private import (
+    count_dispatch_modes,
+    has_autocast,
+    has_function_mode,
+    is_profiling,
     is_transformed,
     keep_dynamo_out,
+    top_saved_tensors_hooks,
+    wants_every_gradient,
+    will_execute,
 )
+from gemmgen.torch.product import aligned, needs_gradients, product
+from gemmgen.torch.support import REAL, accept, has_its_values, is_exporting, is_plain
 
-# Every call of a layer asks these.
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_has_autocast = torch._C._is_any_autocast_enabled
-_grad_enabled = torch.is_grad_enabled
-_is_profiling = torch._C._autograd._profiler_enabled
-_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_wants_every_gradient = torch.autograd._is_checkpoint_valid
+_grad_enabled = torch.is_grad_enabled  # Every call of a layer asks this.
 
 
 def _is_awaited(node: Any) -> bool:
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and will_execute(node)
     except RuntimeError:  # It refuses to answer for a leaf whose gradient `autograd.grad` will return.
         return True
 
@@ -83,8 +79,8 @@ class PatchedLinear(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if is_compiling():
             return _backward_by_ops(ctx, gradient, ctx.needs_input_grad)
-        wanted = ctx.needs_input_grad if _wants_every_gradient() else _wanted(ctx)
-        is_watched = _dispatch_modes() or _has_function_mode() or _is_profiling() or _has_autocast()
+        wanted = ctx.needs_input_grad if wants_every_gradient() else _wanted(ctx)
+        is_watched = count_dispatch_modes() or has_function_mode() or is_profiling() or has_autocast()
         if is_watched or _grad_enabled() or is_transformed() or not _is_launchable(gradient):
             return _backward_by_ops(ctx, gradient, wanted)
         (x, weight), k_axis, of_x, of_weight = ctx.saved_tensors, ctx.k_axis, None, None
@@ -127,10 +123,10 @@ def run_layer(formula: Formula, k_axis: int, x: Tensor, weight: Tensor, bias: Te
     is_real = type(x) in REAL and type(weight) in REAL and (bias is None or type(bias) in REAL)
     if not is_real or is_transformed():
         return formula(x, weight, bias)
-    if _dispatch_modes() or _has_function_mode():
+    if count_dispatch_modes() or has_function_mode():
         return run_under_modes(formula, x, weight, bias)
     is_tracked = _grad_enabled() and needs_gradients(x, weight, bias)
-    if _is_profiling() or _has_autocast() or (is_tracked and _saved_tensors_hooks(False)):
+    if is_profiling() or has_autocast() or (is_tracked and top_saved_tensors_hooks(False)):
         return run_intercepted(formula, x, weight, bias)
     result = warm.launch_again(k_axis, x, weight, bias)
     if result is None and (result := _launch_first(k_axis, x, weight, bias)) is None:

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gemmgen.torch.activations import ACTIVATIONS
 from gemmgen.torch.launch import as_matrix, launch, launch_gradients, launch_with_pre
-from gemmgen.torch.support import has_its_values, is_plain, is_transformed
+from gemmgen.torch.private import count_dispatch_modes, is_transformed
+from gemmgen.torch.support import has_its_values, is_plain
 
 _ALIGNMENT = 16  # bytes; a kernel first copies a matrix whose stride is no multiple of it
 _LINE = 128  # bytes of a cache line
@@ -23,7 +24,7 @@ _LINE = 128  # bytes of a cache line
 def _needs_dispatcher(first: Tensor, second: Tensor, third: Tensor | None) -> bool:
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        or count_dispatch_modes()
         or not (has_its_values(first) and has_its_values(second) and (third is None or has_its_values(third)))
     )
 

@@ -2,31 +2,27 @@
 
 import functools
 import os
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
 from gemmgen.api.selection import complete_for
 from gemmgen.errors import Error, UsageError
 from gemmgen.language.reader import read_schedule
+from gemmgen.torch.private import (
+    TRACED_TENSORS,
+    fp32_precision,
+    has_autocast,
+    has_storage,
+    is_transformed,
+    is_zero_tensor,
+)
 
 REAL = (Tensor, torch.nn.Parameter)
 # Any other subclass may give `linear` a meaning of its own, as sharded and quantized tensors do.
-_PLAIN = (*REAL, FakeTensor, FunctionalTensor)
+_PLAIN = (*REAL, *TRACED_TENSORS)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-
-def keep_dynamo_out(*functions: Callable[..., object]) -> None:
-    """Do as `torch.compiler.disable` would, but without a wrapper that every product pays for."""
-    for function in functions:
-        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -35,26 +31,13 @@ def is_plain(tensor: Tensor) -> bool:
 
 def has_its_values(tensor: Tensor) -> bool:
     """Return whether the tensor's memory can be read as it is."""
-    return (
-        type(tensor) in REAL
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_neg() or tensor._is_zerotensor())
-    )
+    return type(tensor) in REAL and has_storage(tensor) and not (tensor.is_neg() or is_zero_tensor(tensor))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
     """Ask outside the trace, since some versions of Dynamo answer yes under torch.compile too."""
     return bool(torch.compiler.is_exporting())
-
-
-def is_transformed() -> bool:
-    """Return whether torch.func, forward-mode differentiation or torch.jit.trace needs PyTorch's ops."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-    )
 
 
 def _refusal(index: int, dtype: str) -> str:
@@ -73,7 +56,7 @@ def _has_tf32(device: torch.device) -> bool:
 def allows_tf32() -> bool:
     return bool(
         # This is `torch.backends.cuda.matmul.fp32_precision`, which reflects the older switches too.
-        torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+        fp32_precision("cuda", "matmul") == "tf32"
         # NVIDIA's libraries let 0 overrule the program.
         and os.environ.get("NVIDIA_TF32_OVERRIDE", "1") == "1"
     )
@@ -101,7 +84,7 @@ def objection(device: torch.device, dtype: torch.dtype) -> str:
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
     """Return the type that autocast gives products on this tensor's device, or None if it is off."""
-    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
+    is_on = has_autocast() and torch.is_autocast_enabled(x.device.type)
     return torch.get_autocast_dtype(x.device.type) if is_on else None
 
 
@@ -109,7 +92,7 @@ def check_beside(x: Tensor, name: str, value: Tensor, is_factor: bool = True) ->
     """Refuse a tensor on another device than x, or a factor of another type."""
     if value.device != x.device:
         raise UsageError(f"x is on {x.device} but {name} is on {value.device}")
-    if is_factor and value.dtype is not x.dtype and not torch._C._is_any_autocast_enabled():
+    if is_factor and value.dtype is not x.dtype and not has_autocast():
         raise UsageError(f"x is {x.dtype} but {name} is {value.dtype}; convert one, or use autocast")
 
 

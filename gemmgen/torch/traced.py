@@ -21,7 +21,7 @@ from gemmgen.language import schedule, tree
 from gemmgen.runtime import dispatch
 from gemmgen.runtime.exchange import WORKSPACE
 from gemmgen.torch.matmul_ops import GraphCall
-from gemmgen.torch.support import keep_dynamo_out
+from gemmgen.torch.private import graph_break, keep_dynamo_out
 
 _SCHEDULE_PARTS: Any = tuple(
     kind for module in (schedule, tree) for _, kind in getmembers(module, isclass) if is_dataclass(kind)
@@ -41,7 +41,7 @@ def trace(
             values[name] = float(values[name])
     obstacle = obstacle or _obstacle(values, outputs, stream)
     if obstacle:
-        torch._dynamo.graph_break(msg=f"gemmgen: {obstacle}")
+        graph_break(msg=f"gemmgen: {obstacle}")
         return _matmul_outside(options, a, b, out, named, stream, workspace)
 
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -88,7 +88,7 @@ def _matmul_outside(options: tuple[Any, ...], *arguments: Any) -> Any:
 def leave_graph(*arguments: Any) -> Any:
     """Dynamo traces this in place of `dispatch.run`, which only a `Kernel` leads it to."""
     _shield_dispatch()
-    torch._dynamo.graph_break(msg="gemmgen: no graph can hold a Kernel's call; use matmul with schedule=")
+    graph_break(msg="gemmgen: no graph can hold a Kernel's call; use matmul with schedule=")
     return _kernel_outside(*arguments)
 
 

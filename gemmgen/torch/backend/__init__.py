@@ -3,7 +3,7 @@
 `rewriting` walks each forward and backward graph. For every one of `products`, `growth` follows the result
 through the ops that `operations` can translate, and `costs` chooses how many of them to fuse. `gates` offers
 two products as one, and `sums` a sum as a product. The generated code then calls a `site`. Only `inductor`
-uses PyTorch's private API.
+uses Inductor's private API.
 """
 
 import sys
@@ -14,6 +14,7 @@ import torch
 from torch.fx import GraphModule
 
 from gemmgen.errors import UnavailableError
+from gemmgen.torch.private import register_backend
 
 
 def compile_graph(
@@ -49,4 +50,4 @@ compile_graph.reset = _reset  # type: ignore[attr-defined]  # `torch.compiler.re
 def register() -> None:
     """Name the backend, unless the installed package's entry point does. Dynamo refuses a name twice."""
     if "gemmgen" not in torch.compiler.list_backends():
-        torch._dynamo.register_backend(compile_graph, "gemmgen")
+        register_backend(compile_graph, "gemmgen")

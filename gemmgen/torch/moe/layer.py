@@ -10,6 +10,7 @@ from gemmgen.runtime.weights import PackedWeight
 from gemmgen.torch.moe import ops, passes
 from gemmgen.torch.moe.activations import ACTIVATIONS
 from gemmgen.torch.moe.slots import MOST_EXPERTS
+from gemmgen.torch.private import count_dispatch_modes, is_transformed, keep_dynamo_out
 from gemmgen.torch.support import (
     INDEX_TYPES,
     autocast_type,
@@ -17,8 +18,6 @@ from gemmgen.torch.support import (
     has_its_values,
     is_exporting,
     is_plain,
-    is_transformed,
-    keep_dynamo_out,
     objection,
 )
 
@@ -106,7 +105,7 @@ def run_kernels(tensors: Tensors, activation: str) -> Tensor | None:
     is_tracked = torch.is_grad_enabled() and any([each.requires_grad for each in given])
     if torch.compiler.is_compiling():
         return ops.run(*accepted, activation, is_tracked or is_exporting())
-    if is_tracked or torch._C._len_torch_dispatch_stack() or not all(map(has_its_values, given)):
+    if is_tracked or count_dispatch_modes() or not all(map(has_its_values, given)):
         return ops.run(*accepted, activation, is_tracked)
     return passes.forward(*accepted, activation, False)[0]  # which saves the dispatcher's time
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gemmgen.torch.moe.activations import GPT_OSS
 from gemmgen.torch.moe.importing import when_imported
 from gemmgen.torch.moe.layer import experts_objection, run_kernels
+from gemmgen.torch.private import has_autocast
 from gemmgen.torch.support import is_exporting, is_plain
 
 _HOME = "transformers.integrations.moe"
@@ -99,7 +100,7 @@ def run_experts(module: nn.Module, x: Tensor, index: Tensor, weights: Tensor) ->
     if _objection(module, activation, parameters) or is_exporting():
         return None
     gate_up, down, gate_up_bias, down_bias = parameters
-    if x.dtype is not down.dtype and not torch._C._is_any_autocast_enabled():
+    if x.dtype is not down.dtype and not has_autocast():
         return None
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT

@@ -12,11 +12,11 @@ from gemmgen.quantized.packing import STRIP_ROWS
 from gemmgen.runtime.weights import PackedWeight
 from gemmgen.torch.moe import layer, passes
 from gemmgen.torch.moe.activations import ACTIVATIONS, Gated
+from gemmgen.torch.private import keep_dynamo_out
 from gemmgen.torch.product import define_op
 from gemmgen.torch.quantized.decoding import decode
 from gemmgen.torch.quantized.forms import as_weight, form_text, has_kernels
 from gemmgen.torch.quantized.linear import can_launch_directly, check_bytes, computing_type
-from gemmgen.torch.support import keep_dynamo_out
 
 
 class StoredWeight(NamedTuple):

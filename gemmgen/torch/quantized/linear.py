@@ -13,6 +13,7 @@ from gemmgen.runtime import dispatch
 from gemmgen.torch import support, warm
 from gemmgen.torch.launch import as_matrix, epilogue_selector, launch_into, with_axes_of
 from gemmgen.torch.layers import linear
+from gemmgen.torch.private import count_dispatch_modes, is_transformed, keep_dynamo_out
 from gemmgen.torch.product import define_op
 from gemmgen.torch.quantized.blocks import BlockWeight, with_block_scales
 from gemmgen.torch.quantized.decoding import decode
@@ -40,7 +41,7 @@ def check_bytes(data: Tensor) -> None:
 
 def can_launch_directly(tensors: list[Tensor]) -> bool:
     """Return whether nothing needs to see an op: no tracer, no mode and no autograd."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or count_dispatch_modes():
         return False
     is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     return not is_tracked and all(map(support.has_its_values, tensors))
@@ -100,7 +101,7 @@ define_op(
     "gemmgen::quantized_linear", "(Tensor x, Tensor data, Tensor? bias, str form) -> Tensor", _launch, _fake
 )
 torch.library.register_autograd("gemmgen::quantized_linear", _backward, setup_context=_save)
-support.keep_dynamo_out(_launch)
+keep_dynamo_out(_launch)
 
 
 @register_flop_formula(torch.ops.gemmgen.quantized_linear)  # type: ignore[untyped-decorator]
@@ -113,7 +114,7 @@ def quantized_linear(x: Tensor, data: Tensor, bias: Tensor | None, form: str) ->
     dtype = computing_type(x)
     x = x if x.dtype is dtype else x.to(dtype)
     bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
-    if not support.is_plain(x) or support.is_transformed():
+    if not support.is_plain(x) or is_transformed():
         return functional.linear(x, decode(data, form, dtype), bias)
     if can_launch_directly([x, data] if bias is None else [x, data, bias]):
         return _launch(x, data, bias, form)
