@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmgen.api.preloaded import preloaded_artifact
-from gemmgen.completion.choice import menu_for, with_tokens
+from gemmgen.completion.choice import Menu, menu_for, with_tokens
 from gemmgen.completion.complete import complete, pose
 from gemmgen.completion.regions import is_open, token_axis
 from gemmgen.completion.tunings import covering_tunings, with_saved_tuning
@@ -130,10 +130,14 @@ class WeightKernels:
     def __init__(self, schedule: Schedule, shape: Shape, batch: int, gpu: Gpu) -> None:
         self._schedule, self._shape, self._batch, self._gpu = schedule, shape, batch, gpu
         self._axis = token_axis(schedule) or 0
-        self._menu = menu_for(pose(with_arch(schedule, gpu), (*shape, batch), gpu), shape[0])
         self._keys: dict[int, Schedule] = {}  # by the menu's pick
         self._first_tokens = 0
         self._has_varied = False
+
+    @functools.cached_property
+    def _menu(self) -> Menu | None:
+        workload = pose(with_arch(self._schedule, self._gpu), (*self._shape, self._batch), self._gpu)
+        return menu_for(workload, self._shape[0])
 
     @property
     def has_menu(self) -> bool:
@@ -156,6 +160,8 @@ class WeightKernels:
             background.compile_ahead({key: rank for key, rank in ranks.items() if key != own})
 
     def kernel_for(self, tokens: int, compiles_ahead: bool) -> Kernel:
+        if not self._first_tokens:  # a menu comes with the pick for the shape that it is made for
+            self._shape = with_tokens(self._shape, self._axis, tokens)
         key = self.key(tokens)
         if not self._first_tokens:
             if compiles_ahead:

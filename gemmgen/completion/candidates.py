@@ -1,16 +1,20 @@
 """Makes a whole design of an outline, by adding its warps, stages and raster."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
 from gemmgen.completion.outlines import Outline
 from gemmgen.language.schedule import Schedule
+from gemmgen.lowering.arithmetic import Arithmetic
 from gemmgen.lowering.design import Design
+from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.plan import derive
 from gemmgen.lowering.registers import RESERVED_BYTES
-from gemmgen.lowering.rules import Objection, check_design, check_fields, most_stages
+from gemmgen.lowering.rules import Objection, check_design, check_fields
 from gemmgen.lowering.tiling import ceil_div
-from gemmgen.targets import Target
+from gemmgen.model.workload import arithmetic_of
+from gemmgen.targets import TARGETS, Target
 
 MOST_STAGES = 16
 ENOUGH_STAGES = 4
@@ -19,48 +23,77 @@ RASTER = 16
 THIN_TILE = 64 * 128  # results
 
 
-def stage_limit(target: Target, is_copied: bool) -> int:
-    """Returns the most stages that are of use. Without cp.async, only one K block can be in flight."""
-    return (COPY_STAGES if "cp_async" in target.features else 2) if is_copied else MOST_STAGES
+def loads_itself(outline: Outline) -> bool:
+    """Says whether the threads that multiply also copy the operands, without TMA."""
+    return outline.warp_specialization == "none" and not FAMILIES[outline.mma].is_asynchronous
 
 
-def _with_warps(schedule: Schedule, design: Design) -> Design:
-    """Gives the design the first arrangement of warps that works, or else the usual one."""
-    options = design.family.warp_options(design, schedule)
-    if len(options) == 1:
-        return options[0]
-    return next((option for option in options if not check_design(replace(option, stages=1))), options[0])
+def stage_bytes(schedule: Schedule, arithmetic: Arithmetic, outline: Outline) -> float:
+    """Returns the bytes of A and B in one stage, to which lowering may add padding."""
+    size, quantization = arithmetic.size * arithmetic.planes, schedule.quantization
+    m, n, depth = outline.tile
+    return (m * size + n * (quantization.weight_format.bits / 8 if quantization else size)) * depth
+
+
+def deepest_ring(target: Target, outline: Outline, stage: float) -> int:
+    """Returns the outline's own stages, or else the most of `stage` bytes that fit and are of use.
+
+    Without cp.async, only one K block can be in flight.
+    """
+    useful = (COPY_STAGES if "cp_async" in target.features else 2) if loads_itself(outline) else MOST_STAGES
+    return outline.stages or max(1, min(useful, int(target.shared_bytes // stage)))
+
+
+def _shallower(design: Design) -> Iterator[Design]:
+    """Yields the design, and then the same with ever fewer stages."""
+    yield design
+    yield from (replace(design, stages=stages) for stages in range(design.stages - 1, 0, -1))
 
 
 def _with_stages(design: Design) -> Design:
-    """Gives the design the deepest ring that fits and still leaves the epilogue the buffers it needs."""
-    is_copied = design.loader == "copy"
-    deepest = max(1, min(stage_limit(design.target, is_copied), most_stages(design)))
+    """Takes stages away until the ring fits, and still leaves the epilogue the buffers it needs."""
+    target = design.target
     if design.quantization and design.tile[0] * design.tile[1] <= THIN_TILE:
         # Half an SM is then left for another block, or for the next kernel to prefetch its weights from.
-        half = design.target.sm_shared_bytes // 2 - RESERVED_BYTES
-        options = (replace(design, stages=stages) for stages in range(deepest, COPY_STAGES - 1, -1))
-        if thin := next((each for each in options if derive(each).memory.total <= half), None):
-            return thin
-    for stages in range(deepest, ENOUGH_STAGES, -1):
-        structure = derive(option := replace(design, stages=stages))
+        half = target.sm_shared_bytes // 2 - RESERVED_BYTES
+        for option in _shallower(design):
+            if option.stages >= COPY_STAGES and derive(option).memory.total <= half:
+                return option
+    for option in _shallower(design):
+        structure = derive(option)
         memory, subtiles = structure.memory, structure.subtiles.count
-        if memory.out_buffers >= min(2, subtiles) and memory.in_buffers in (0, subtiles):
-            return option
-    return replace(design, stages=min(ENOUGH_STAGES, deepest))
+        has_buffers = memory.out_buffers >= min(2, subtiles) and memory.in_buffers in (0, subtiles)
+        if memory.total <= target.shared_bytes and (has_buffers or option.stages <= ENOUGH_STAGES):
+            break
+    return option
 
 
 @lru_cache(maxsize=4096)
 def elaborate(schedule: Schedule, outline: Outline) -> tuple[Design, list[Objection]]:
-    """Returns the outline's design, and what the rules have against it."""
+    """Returns the outline's design, and what the rules have against it.
+
+    The design has the first arrangement of warps that works, or else the usual one.
+    """
+
+    def checked(design: Design) -> tuple[Design, list[Objection]]:
+        if objections := check_fields(design):
+            return design, objections
+        design = design if outline.stages else _with_stages(design)
+        return design, check_design(design)
+
     cluster_down = outline.cluster[outline.swap_ab]
     raster = schedule.raster or ceil_div(RASTER, cluster_down) * cluster_down
-    schedule = replace(schedule, **outline._asdict(), raster=raster)
-    design = replace(Design.of(schedule), stages=schedule.stages or 1)
-    design = _with_warps(schedule, design)
-    if schedule.stages is None and not check_fields(design):
-        design = _with_stages(design)
-    return design, check_design(design)
+    stage = stage_bytes(schedule, arithmetic_of(schedule, outline.mma), outline)
+    stages = deepest_ring(TARGETS[str(schedule.arch)], outline, stage)
+    outlined = replace(schedule, **outline._replace(stages=stages)._asdict(), raster=raster)
+    design = Design.of(outlined)
+    usual, *others = design.family.warp_options(design, outlined)
+    design, objections = checked(usual)
+    if objections and others:
+        # A single stage keeps a lack of shared memory from being blamed on the warps.
+        working = (each for each in (usual, *others) if not check_design(replace(each, stages=1)))
+        return checked(next(working, usual))
+    return design, objections
 
 
 def sound_design(schedule: Schedule, outline: Outline, may_spill: bool = False) -> Design | None:

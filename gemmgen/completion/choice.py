@@ -1,8 +1,9 @@
 """Chooses the outline for a problem."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -37,21 +38,26 @@ def _cover(times: Numbers) -> tuple[list[int], list[int]]:
     """
     regret = times / times.min(axis=0) - 1
     shares = np.where(np.arange(times.shape[1]) < len(_OTHER_COUNTS), 1, _ROUND_SHARE)
-    cost = shares * regret * (1 + 20 * regret)  # one large loss is worse than several small ones
+    # One large loss is worse than several small ones.
+    cost = np.asfortranarray(shares * regret * (1 + 20 * regret))
+    nothing = np.full(len(shares), np.inf)
 
-    def best_beside(others: list[int]) -> tuple[int, float]:
-        totals = np.minimum(cost, cost[others].min(axis=0, initial=np.inf)).sum(axis=1)
-        return int(totals.argmin()), float(totals.min())
+    def best_beside(least: Numbers) -> tuple[int, float]:
+        """`least` is each column's cost with the other rows."""
+        totals = np.add.reduce(np.minimum(cost, least), axis=1)
+        return (row := int(totals.argmin())), totals[row]
 
-    chosen: list[int] = []
-    total = np.inf
-    while len(chosen) < MENU_SIZE and (found := best_beside(chosen))[1] < total - _LEAST_GAIN:
-        chosen.append(found[0])
-        total = found[1]
-    first = chosen.copy()
+    first: list[int] = []
+    least, total = nothing, np.inf
+    while len(first) < MENU_SIZE and (found := best_beside(least))[1] < total - _LEAST_GAIN:
+        row, total = found
+        first.append(row)
+        least = np.minimum(least, cost[row])
     # The first ones were compromises, which later ones may have made needless.
-    for place in range(len(chosen)):
-        chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])[0]
+    chosen, earlier = [], nothing  # each is chosen anew, beside the least costs of those before and after it
+    for later in (*np.minimum.accumulate(cost[first[:0:-1]])[::-1], nothing):
+        chosen.append(best_beside(np.minimum(earlier, later))[0])
+        earlier = np.minimum(earlier, cost[chosen[-1]])
     return chosen, first + chosen
 
 
@@ -82,38 +88,42 @@ def _is_plausible(table: Table, workload: Posed, m: int | None) -> Numbers:
     return np.asarray(fits[:, 0])
 
 
-def _menu(workload: Posed, m: int | None = None) -> list[int]:
+def _menu(workload: Posed, m: int | None, tokens: int) -> dict[int, float]:
     """Chooses the few outlines that serve every token count, so that a changing one soon stops compiling.
 
-    It chooses anew until lowering has confirmed every outline that the choice depended on.
+    It chooses anew until lowering has confirmed every outline that the choice depended on. `tokens` plays no
+    part in the choice. Each outline comes with its time for so many, so the first pick needs no prediction.
     """
-    field, counts = contenders(workload.schedule, workload.region), _counts(workload, m)
+    field, served = contenders(workload.schedule, workload.region), _counts(workload, m)
+    counts = served if tokens in served else [*served, tokens]
     times, assumed = np.empty((len(field.outlines), len(counts))), np.zeros(len(field.outlines))
 
-    def confirm(indices: list[int]) -> bool:
-        field.lower(indices)
-        return bool(field.is_sound[indices].all() and (field.stages[indices] == assumed[indices]).all())
+    def confirm(indices: Numbers) -> bool:
+        field.lower(indices.tolist())
+        return bool((field.is_sound & (field.stages == assumed))[indices].all())
 
     is_plausible = _is_plausible(field.bounds, workload, m) if workload.region else True
     while (usable := np.flatnonzero(field.is_sound & is_plausible)).size:
-        if stale := usable[field.stages[usable] != assumed[usable]].tolist():
+        if (stale := usable[field.stages[usable] != assumed[usable]]).size:
             table = field.table(stale)
             times[stale], assumed[stale] = _predict(table, workload, m, counts), table.stages[:, 0]
         # The fastest for each count sets its regrets, so it counts whether or not it is chosen.
-        if confirm(usable[times[usable].argmin(axis=0)].tolist()):
-            chosen, tried = (usable[rows].tolist() for rows in _cover(times[usable]))
+        usable_times = times[usable, : len(served)]
+        if confirm(usable[usable_times.argmin(axis=0)]):
+            chosen, tried = (usable[rows] for rows in _cover(usable_times))
             if confirm(tried):
-                return list(chosen)
-    return []
+                return dict(zip(chosen.tolist(), times[chosen, counts.index(tokens)].tolist(), strict=True))
+    return {}
 
 
 class Menu:
     """Picks among a few outlines for any number of tokens, and keeps its picks."""
 
-    def __init__(self, workload: Posed, m: int | None, outlines: list[int]) -> None:
-        self._workload, self._m, self._outlines = workload, m, outlines
-        self._table = contenders(workload.schedule, workload.region).table(outlines)
-        self._first: tuple[int, int] | None = None  # a count, and its place
+    def __init__(self, workload: Posed, m: int | None, tokens: int, times: dict[int, float]) -> None:
+        """`times` gives each outline's time for `tokens`, which is the first count that was asked about."""
+        self._workload, self._m, self._outlines = workload, m, list(times)
+        self._first_tokens, self._first_pick = tokens, min(times, key=times.__getitem__)
+        self._table = contenders(workload.schedule, workload.region).table(self._outlines)
         self._runs: dict[int, bytes] = {}
 
     def _places(self, counts: Sequence[int]) -> bytes:
@@ -127,9 +137,8 @@ class Menu:
 
     def pick(self, tokens: int) -> int:
         """Returns an index into the schedule's outlines."""
-        self._first = self._first or (tokens, self._places([tokens])[0])
-        if tokens == self._first[0]:  # many weights see no other
-            return self._outlines[self._first[1]]
+        if tokens == self._first_tokens:  # many weights see no other
+            return self._first_pick
         run, place = divmod(tokens - 1, _RUN)
         return self._outlines[self._run(run)[place]]
 
@@ -152,17 +161,28 @@ def with_tokens(shape: tuple[int, int, int], axis: int, tokens: int) -> tuple[in
     return (m, n, tokens) if axis else (tokens, n, k)
 
 
+@dataclass(frozen=True)
+class _MenuKey:
+    """Keys that differ only in their tokens are equal, so they find the same menu in the cache."""
+
+    workload: Posed
+    m: int | None
+    tokens: int = dataclasses.field(compare=False)
+
+
 @lru_cache(maxsize=1024)
-def _kept_menu(workload: Posed, m: int | None) -> Menu | None:
-    chosen = _menu(workload, m) if len(outlines(workload.schedule)) > MENU_SIZE else []
-    return Menu(workload, m, chosen) if chosen else None
+def _kept_menu(key: _MenuKey) -> Menu | None:
+    workload, m, tokens = key.workload, key.m, key.tokens
+    times = _menu(workload, m, tokens) if len(outlines(workload.schedule)) > MENU_SIZE else {}
+    return Menu(workload, m, tokens, times) if times else None
 
 
 def menu_for(workload: Posed, m: int) -> Menu | None:
     """Returns the menu of all problems that differ from this one only in their tokens, if they have one."""
     if (axis := token_axis(workload.schedule)) is None:
         return None
-    return _kept_menu(replace(workload, k=1), m) if axis else _kept_menu(workload, None)
+    key = _MenuKey(replace(workload, k=1), m, workload.k) if axis else _MenuKey(workload, None, m)
+    return _kept_menu(key)
 
 
 def choose(workload: Posed, m: int) -> Design | None:

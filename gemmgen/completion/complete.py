@@ -1,6 +1,7 @@
 """Fill in what a schedule leaves out. A field that was given is never changed."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from gemmgen.completion.candidates import elaborate
 from gemmgen.completion.outlines import outlines
@@ -46,10 +47,20 @@ def settle(schedule: Schedule) -> Schedule:
     )
 
 
+_settle_once = lru_cache(maxsize=256)(settle)
+
+
 def pose(schedule: Schedule, sizes: Sizes, gpu: Gpu | None) -> Posed:
-    general = replace(settle(schedule), shape=None, variants=(), name="")
+    """Problems share the posed schedule, so it has no name, shape or variants, nor its own origin."""
+    general = _settle_once(replace(schedule, shape=None, variants=(), name=""))
     gpu = gpu or TARGETS[str(general.arch)].part
     return Posed(general, *sizes[1:], gpu, region_of(schedule, general, sizes, gpu))
+
+
+def settled_from(workload: Posed, given: Schedule) -> Schedule:
+    """Returns `settle(given)`, by putting back what `pose` took away."""
+    own = {name: getattr(given, name) for name in ("name", "shape", "variants", "origin")}
+    return replace(workload.schedule, **own)
 
 
 def with_design(settled: Schedule, design: Design) -> Schedule:
@@ -58,10 +69,7 @@ def with_design(settled: Schedule, design: Design) -> Schedule:
 
 def _complete_one(schedule: Schedule, sizes: Sizes, gpu: Gpu | None) -> Schedule:
     workload = pose(schedule, sizes, gpu)
-    schedule = replace(
-        workload.schedule, name=schedule.name, shape=schedule.shape, variants=schedule.variants
-    )
-    options = outlines(workload.schedule)
+    schedule, options = settled_from(workload, schedule), outlines(workload.schedule)
     if len(options) > 1:
         from gemmgen.completion.choice import choose  # which imports NumPy: a third of a cached build
 
@@ -97,4 +105,4 @@ def complete(schedule: Schedule, *, batch: int = 1, gpu: Gpu | None = None) -> S
         message = f"{other.mma} and {base.mma} round differently; give every variant the same mma"
         raise ScheduleError([schedule.origin.fault("batch_invariant", message)])
     variants = tuple(replace(x, schedule=own) for x, own in zip(schedule.variants, others, strict=True))
-    return replace(base, variants=variants)
+    return replace(base, variants=variants) if variants else base

@@ -14,7 +14,7 @@ from gemmgen.lowering.registers import resident_blocks
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.model.calibration import calibration_for
 from gemmgen.model.counts import Counts, count
-from gemmgen.model.estimate import Estimate, estimate
+from gemmgen.model.estimate import Breakdown, estimate
 from gemmgen.model.streams import LINE
 from gemmgen.model.waves import Grid, lay_grid
 from gemmgen.targets import Gpu
@@ -34,7 +34,7 @@ _BOUNDS = {
 _NOTABLE_SLOWDOWN, _NOTABLE_FILL = 1.4, 0.9
 
 
-def _scalars(columns: Counts | Estimate) -> dict[str, float]:
+def _scalars(columns: Counts | Breakdown) -> dict[str, float]:
     return {name: float(np.ravel(value)[0]) for name, value in columns._asdict().items()}
 
 
@@ -81,7 +81,8 @@ def explain(completed: Schedule, plan: Plan, batch: int, gpu: Gpu | None) -> dic
     table, workload, size = pose_completed(completed, batch, gpu)
     calibration = calibration_for(workload.gpu, design.target)
     counts = count(table, workload, size, calibration.own_rates)
-    counted, times = _scalars(counts), _scalars(estimate(counts, calibration.weights))
+    estimated = estimate(counts, calibration.weights)
+    counted, times = _scalars(counts), _scalars(estimated.parts())
 
     per_sm = resident_blocks(
         design,
@@ -116,7 +117,7 @@ def explain(completed: Schedule, plan: Plan, batch: int, gpu: Gpu | None) -> dic
     least_bytes = (products * m * of_a + weights * n * of_b) * k + written + results
     bound, sentence = _sentence(times, grid)
     return {
-        "predicted_us": times["total"] / 1e3,
+        "predicted_us": float(estimated.total[0, 0]) / 1e3,
         "floor_us": max(flops * len(arithmetic.products) / peak, least_bytes / workload.gpu.bandwidth) * 1e6,
         "bound": bound,
         "summary": sentence,

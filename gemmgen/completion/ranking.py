@@ -2,7 +2,7 @@
 
 Lowering every outline would take several times as long as all the rest of a completion. So an outline starts
 with an upper bound on its stages. Fewer stages are no faster, so its time is then a lower bound, and only the
-outlines that still look best need to be lowered and predicted again.
+outlines that still look best need to be lowered. One is predicted again if its bound was not exact.
 """
 
 import heapq
@@ -20,7 +20,7 @@ from gemmgen.lowering.families import FAMILIES
 from gemmgen.model.calibration import calibration_for
 from gemmgen.model.counts import count
 from gemmgen.model.estimate import estimate
-from gemmgen.model.table import Numbers, Table
+from gemmgen.model.table import KEPT_TABLES, Numbers, Table
 from gemmgen.model.workload import Workload
 from gemmgen.targets import TARGETS
 
@@ -34,23 +34,44 @@ _FIRST_BATCH, _LARGEST_BATCH = 4, 64  # outlines that are lowered for one furthe
 def predict(table: Table, workload: Workload, m: Numbers, k: Numbers | None = None) -> Numbers:
     """Returns nanoseconds, with a row for each outline and a column for each M. `k` gives each its own K."""
     times = np.empty((table.rows.size, m.size))
-    for index, name in enumerate(FAMILIES):
-        if (rows := np.flatnonzero(table.family == index)).size:
-            own = workload if name == workload.schedule.mma else _in_family(workload, name)
-            times[rows] = _predict_family(table if rows.size == len(times) else table.take(rows), own, m, k)
+    for name, rows, own_table in _by_family(table):
+        own = workload if name == workload.schedule.mma else _in_family(workload, name)
+        times[rows] = _predict_family(own_table, own, m, k)
     return times
+
+
+@lru_cache(maxsize=KEPT_TABLES)
+def _by_family(table: Table) -> list[tuple[str, Numbers, Table]]:
+    """Lists each family that the table holds, with the numbers of its rows and a table of them."""
+    found = ((name, np.flatnonzero(table.family == index)) for index, name in enumerate(FAMILIES))
+    return [
+        (name, rows, table if rows.size == table.rows.size else table.take(rows))
+        for name, rows in found
+        if rows.size
+    ]
 
 
 def _in_family(workload: Workload, mma: str) -> Workload:
     return replace(workload, schedule=replace(workload.schedule, mma=mma))
 
 
+def _spread(row: Numbers, table: Table) -> Numbers:
+    """Repeats a row for each outline, in column-major order."""
+    return row.T.repeat(table.rows.size, axis=1).T
+
+
 def _predict_family(table: Table, workload: Workload, m: Numbers, k: Numbers | None) -> Numbers:
     calibration = calibration_for(workload.gpu, TARGETS[str(workload.schedule.arch)])
     if table.rows.size > m.size:  # NumPy's inner loops then run along the longer axis
-        m = np.asfortranarray(np.broadcast_to(m, (table.rows.size, m.size)))
+        m, k = _spread(m, table), None if k is None else _spread(k, table)
     own = workload if k is None else replace(workload, k=k)  # type: ignore[arg-type]
     return estimate(count(table, own, m, calibration.own_rates), calibration.weights).total
+
+
+@lru_cache(maxsize=KEPT_TABLES)
+def _with_stages(table: Table, rows: bytes, stages: bytes) -> Table:
+    """Most weights ask for the same rows. They get the same table, for which the model has kept its work."""
+    return replace(table.take(np.frombuffer(rows, np.int64)), stages=np.frombuffer(stages)[:, np.newaxis])
 
 
 class Contenders:
@@ -66,8 +87,9 @@ class Contenders:
         self.is_sound = np.ones(len(self.outlines), bool)  # not known to be illegal or likely to spill
         self._lowered: set[int] = set()
 
-    def table(self, indices: Sequence[int]) -> Table:
-        return self.bounds._replace(stages=self.stages[:, np.newaxis]).take(indices)
+    def table(self, indices: Sequence[int] | Numbers) -> Table:
+        rows = np.asarray(indices, np.int64)
+        return _with_stages(self.bounds, rows.tobytes(), self.stages[rows].tobytes())
 
     def lower(self, indices: Iterable[int]) -> None:
         for index in set(indices) - self._lowered:

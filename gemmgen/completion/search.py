@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmgen.completion.candidates import sound_design
-from gemmgen.completion.complete import pose, with_design
+from gemmgen.completion.complete import pose, settled_from, with_design
 from gemmgen.completion.outlines import outlines
 from gemmgen.completion.ranking import Contenders, predict
 from gemmgen.completion.tabulation import tabulate
@@ -21,8 +21,8 @@ def ranked(
 ) -> Iterator[tuple[Schedule, float]]:
     """Yields the legal completions for its `shape`, without variants, by rising predicted seconds."""
     sizes = (*(schedule.shape or DEFAULT_SHAPE), batch)
-    workload = pose(replace(schedule, variants=()), sizes, gpu)
-    settled = replace(workload.schedule, name=schedule.name, shape=schedule.shape)
+    workload = pose(schedule, sizes, gpu)
+    settled = replace(settled_from(workload, schedule), variants=())
     field = Contenders(workload.schedule, workload.region, wide)
     for outline, nanoseconds in field.in_order(workload, sizes[0]):
         if design := sound_design(workload.schedule, outline):

@@ -5,37 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmgen.dtypes import DTYPES
-from gemmgen.language.tree import ELEMENTS, Apply, Epilogue, Node, Reduce
-from gemmgen.lowering.arithmetic import MMA_BYTES
 from gemmgen.lowering.families import FAMILIES
-from gemmgen.lowering.tiling import CHUNK, FRAGMENT_ROWS, MMA_ROWS, WARP
-from gemmgen.lowering.weights import choose_decoder
-from gemmgen.manifest.format import SCALE_BLOCK
-from gemmgen.manifest.signature import schedule_signature
+from gemmgen.lowering.tiling import CHUNK, MMA_ROWS, WARP
 from gemmgen.model.streams import LINE, Stream, is_multiple, matrix_stream, weight_stream
-from gemmgen.model.table import Numbers, Table
+from gemmgen.model.table import ZERO, Numbers, Table
+from gemmgen.model.tiles import block_work, epilogue_work
 from gemmgen.model.waves import Grid, ceil_div, lay_grid, oriented, sm_count
-from gemmgen.model.workload import Workload, arithmetic_of
-from gemmgen.quantized.packing import Quantization
+from gemmgen.model.workload import Workload
 from gemmgen.targets import DEFAULT_ARCH, TARGETS
 
-# The kinds of arithmetic that have weights of their own.
-KINDS = ("wgmma", "wgmma_fp8", "wgmma_int8", "wgmma_tf32", "mma_sync", "mma_sync_fp64", "simt")
-_KIND_SUFFIXES = {"e4m3": "_fp8", "e5m2": "_fp8", "int8": "_int8", "tf32": "_tf32", "fp64": "_fp64"}
 _FOLLOWERS = 8  # with this many readers of a line, half find it in L2 already
-_FOLDS = {"sum": 2, "max": 2, "min": 2, "logsumexp": 10, "argmax": 4, "argmin": 4}  # operations for each term
-# A main loop's instructions for each MMA's left operand, by decoder and by the bits of a code.
-_DECODING = {
-    "subnormal": {4: 14, 8: 17},
-    "integer": {4: 20, 8: 24},
-    "float": {4: 23, 8: 36},
-    "table": {4: 41},
-}
-# The model credits no shorter loop than it was fitted to. The deepest K block shares out the loop's overhead.
-_LEAST_DECODING, _LEAST_DEEP_DECODING, _DEEP = 22, 19, 256
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
 _LEAST_BATCH = 128 * 128 * 16  # products that take as long as loading a batch of tf32 into registers
-_GATHER = 6  # operations for each element
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
 
 
@@ -116,7 +97,7 @@ _WARP_WORK = Counts._fields[Counts._fields.index("copying_warps") :]
 
 def unit_rate(workload: Workload, own_rates: bool) -> float:
     """Returns one SM's FLOP/s. No chip's mma_sync is taken to be faster than Hopper's tensor cores."""
-    unit, hopper = arithmetic_of(workload.schedule).unit, TARGETS[DEFAULT_ARCH].part
+    unit, hopper = workload.arithmetic.unit, TARGETS[DEFAULT_ARCH].part
     target, family = TARGETS[str(workload.schedule.arch)], FAMILIES[str(workload.schedule.mma)]
     part = workload.gpu if own_rates and target.runs_on(workload.gpu.capability) else target.part
     rate = part.rate(unit) / part.sm_count
@@ -124,198 +105,155 @@ def unit_rate(workload: Workload, own_rates: bool) -> float:
     return min(rate, hopper.flops[unit] / hopper.sm_count) if is_capped else rate
 
 
-def _operations(epilogue: Epilogue, t: Table, gathers: Numbers) -> Numbers:
-    """Counts for one result, of which `gathers` operands are read across their lines.
-
-    A reduction across the MMA's rows takes about twice as many, for its shuffles. Gathers are counted only
-    beside a reduction, since the weights were fitted to other epilogues without that count.
-    """
-    own = sum(operation_count(x.root) for x in epilogue.lines if x.extent == ELEMENTS)
-    total = np.full_like(t.rows, own + sum(map(operation_count, epilogue.reductions)))
-    for each in epilogue.reductions:
-        if each.extent.kind != "single":
-            total += (t.is_swapped != (each.extent.kind == "column")) * _FOLDS[each.operation]
-    return total + _GATHER * gathers if epilogue.reductions else total
-
-
-def operation_count(node: Node) -> int:
-    """Counts an epilogue's operations on one result. A function such as `exp` counts as several."""
-    if isinstance(node, Reduce):
-        return _FOLDS[node.operation] + operation_count(node.argument)
-    if not isinstance(node, Apply):
-        return 0
-    cheap = len(node.arguments) > 1 or node.operation in ("relu", "abs", "negate")
-    return (1 if cheap else 8) + sum(map(operation_count, node.arguments))
-
-
-def _decoding(t: Table, rows: Numbers, quantization: Quantization, input_type: str) -> Numbers:
-    """Each wgmma across decodes the weights anew."""
-    instructions = _DECODING[choose_decoder(quantization, input_type)[0]][quantization.weight_format.bits]
-    operands = rows / MMA_ROWS * t.depth * (DTYPES[input_type].size / MMA_BYTES) * t.cuts
-    least = np.where(t.depth >= _DEEP, _LEAST_DEEP_DECODING, _LEAST_DECODING)
-    return np.asarray(operands * np.maximum(instructions, least))
-
-
 def _sharers(t: Table, grid: Grid) -> Numbers:
     return 1.0 + (t.rows <= _SHARED_TILE[0]) * (t.columns <= _SHARED_TILE[1]) * (grid.waves > 1)
 
 
-def _scales(t: Table) -> Numbers:
-    """Counts a thread's scales in a K block. A warp that straddles blocks of B needs one for each part."""
-    columns = t.columns / t.cuts
-    along = np.where(t.is_swapped, columns / 4, columns / np.gcd(columns.astype(np.int64), SCALE_BLOCK))
-    return along * ceil_div(t.depth, SCALE_BLOCK)
-
-
 def _warp_work(
-    t: Table, g: Grid, sides: tuple[Stream, Stream], along_k: Numbers, stores: Numbers
+    t: Table, g: Grid, n: int, streams: tuple[Stream, Stream], along_k: Numbers, stores: Numbers
 ) -> dict[str, Numbers]:
     """The matrices fill a share of the tiles' rows, of their columns, and `along_k` of their depth."""
-    left, right = sides
-    rows, columns = g.rows * g.batch / (g.panels * t.rows), g.columns * g.panels / (g.tiles * t.columns)
-    filled = left.requests * rows * along_k, right.requests * columns * along_k
-    held = left.copies * left.is_held + right.copies * right.is_held
-    straddlers = filled[0] * left.straddles + filled[1] * right.straddles
-    work = t.warps, left.copies + right.copies - held, held, filled[0] + filled[1], straddlers, stores * rows
+    (a, b), (rows, columns) = streams, oriented(t, (g.m, n))
+    rows, columns = rows / (g.down * t.rows), columns / (g.across * t.columns)
+    along_m, along_n = oriented(t, (rows, columns))
+    filled = a.requests * along_m * along_k, b.requests * along_n * along_k
+    held = a.copies * a.is_held + b.copies * b.is_held
+    straddlers = filled[0] * a.straddles + filled[1] * b.straddles
+    work = t.warps, a.copies + b.copies - held, held, filled[0] + filled[1], straddlers, stores * rows
     return dict(zip(_WARP_WORK, work, strict=True))
+
+
+def _reload(t: Table, g: Grid, sizes: tuple[Numbers, Numbers], height: Numbers, kept: float) -> Numbers:
+    """Counts the bytes that are read again, by each wave or each raster group, as L2 cannot keep them.
+
+    `sizes` are A's and B's bytes, and a wave is `height` panels high.
+    """
+    left, right = oriented(t, sizes)
+    reload: Numbers = ZERO
+    if np.count_nonzero(is_lost := left / g.panels * height > kept):
+        reload = is_lost * left * np.maximum(0, g.across * height / g.room - 1)
+    if np.count_nonzero(is_lost := (right > kept * g.batch) & (g.waves > 1)):
+        reload = reload + is_lost * right * (ceil_div(g.down, height) - 1)
+    return reload
 
 
 def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) -> Counts:
     """Counts for each row of the table and each of the sizes in `m`, which is a single row.
 
     Without `own_rates`, an SM counts as fast as one of the arch's part, whatever the GPU is.
+
+    What does not depend on M is a single column, or a number. Such factors are cheaper, so brackets make
+    them meet one another first.
     """
     t, g, schedule = table, lay_grid(table, workload, m), workload.schedule
-    arithmetic, layout, sms = arithmetic_of(schedule), schedule.layout, sm_count(workload)
-    stored, out_size = arithmetic.size * arithmetic.planes, DTYPES[str(schedule.dtype.out)].size
-    quantization, right = schedule.quantization, matrix_stream(t, workload, g, 1)
-    left = weight_stream(t, workload, g, quantization) if quantization else matrix_stream(t, workload, g, 0)
-    busy = np.minimum(g.turns, g.room) * g.cluster
+    block, epilogue = block_work(t, schedule), epilogue_work(t, schedule)
+    family, sms = FAMILIES[str(schedule.mma)], sm_count(workload)
+    quantization, a = schedule.quantization, matrix_stream(t, workload, g, 0)
+    b = weight_stream(t, workload, g, quantization) if quantization else matrix_stream(t, workload, g, 1)
+    busy, multicast = np.minimum(g.turns, g.room) * g.cluster, t.down * t.across
+    places = g.waves * g.room  # for turns
 
-    lines, none = t.depth * stored / LINE, np.zeros_like(t.rows)
-    stage_lines = left.lines + right.lines
     residents = np.minimum(t.residents, ceil_div(g.turns, g.room)) if t.residents.max() > 1 else t.residents
     sharers = _sharers(t, g) if quantization else residents
-    left_requests, right_requests = left.requests / t.across, right.requests / t.down  # of one block
-    gathered_runs = none
-    if schedule.gather:
-        gathers = oriented(t, (schedule.gather == "a", schedule.gather == "b"))
-        gathered_runs = gathers[0] * left.lines / left.run + gathers[1] * right.lines / right.run
-    rows, read_lines, short_sums = t.rows, t.read_elements * lines, none
-    family = FAMILIES[str(schedule.mma)]
-    if family.is_asynchronous:
-        fragments = ceil_div(t.rows, MMA_ROWS)
-        instructions = fragments * t.depth / arithmetic.depth * len(arithmetic.products)
-        rows = fragments * MMA_ROWS
-        left_rows = MMA_ROWS * (quantization.bytes_per_weight / stored if quantization else 1)
-        read_lines = instructions * (MMA_BYTES / LINE) * (left_rows * t.cuts + g.width)
-        if arithmetic.promotion:  # a warpgroup with two fragments hides one wait behind the second
-            sums = fragments * t.cuts
-            short_sums = sums * ceil_div(t.depth, arithmetic.promotion) - (sums >= 4)
-    is_warp_fed = t.is_copied * family.uses_tensor_cores
-    kind = f"{family.name}{_KIND_SUFFIXES.get(arithmetic.unit, '')}"
-    products = rows * t.depth * len(arithmetic.products)
-    if t.transposes_left.any():
-        batches = np.maximum(2, t.depth / (4 * arithmetic.depth)) * t.transposes_left * left.is_mn_major
+    cluster_m, cluster_n = oriented(t, (t.down, t.across))
+    tiles_m, tiles_n = oriented(t, (g.down, g.across))
+    a_requests, b_requests = a.requests / cluster_n, b.requests / cluster_m  # of one block
+    stage_lines, requests = a.lines + b.lines, a_requests + b_requests
+    straddlers = gathered_runs = ZERO
+    if np.count_nonzero(a.straddles) or np.count_nonzero(b.straddles):
+        straddlers = a_requests * a.straddles + b_requests * b.straddles
+    if gathered := {"a": a, "b": b}.get(str(schedule.gather)):
+        gathered_runs = (1 - t.is_copied) * (gathered.lines / gathered.run) * LINE
+    products = block.products
+    if np.count_nonzero(t.transposes_left):
+        is_turned = t.transposes_left * oriented(t, (a.is_mn_major, b.is_mn_major))[0]
+        batches = np.maximum(2, t.depth / (4 * workload.arithmetic.depth)) * is_turned
         products = np.maximum(products, batches * _LEAST_BATCH / g.width)
 
     # A tile that overhangs holds up a single wave; later waves even it out.
-    panels, across = g.panels / g.batch, g.tiles / g.panels
-    overhang = left.overhang / (np.minimum(panels, g.waves) * t.across)
-    overhang += right.overhang / (np.minimum(across, g.waves) * t.down)
     past_k = 1 - workload.depth / (g.k_blocks * t.depth)
+    overhang_lines = past_k * stage_lines
+    for overhang, tiles, loaders in ((a.overhang, tiles_m, cluster_n), (b.overhang, tiles_n, cluster_m)):
+        if np.count_nonzero(overhang):
+            overhang_lines = overhang_lines + overhang * (block.lines / loaders) / np.minimum(tiles, g.waves)
 
     # Without a cluster, the two SMs on one port take tiles one above the other, and their requests merge.
-    pairs = t.down + (g.cluster == 1) * (panels > 1)
+    left_requests, right_requests = oriented(t, (a_requests, b_requests))
+    pairs = 1.0 + ((g.cluster == 1) & (g.down > 1))
+    misses = left_requests / (1 + g.across * (t.across / _FOLLOWERS))
+    misses += right_requests / (pairs * (1 + g.down * (t.down / _FOLLOWERS)))
 
-    epilogue = schedule.epilogue
-    signature = schedule_signature(schedule)
-    halves = signature.halves
-    results = t.rows * t.columns / halves
-    result_size = sum(
-        DTYPES[each.dtype].size for each in signature.with_role("output") if not each.is_reduced
-    )
-    is_transposed = t.is_swapped == (layout.out == "row")
-    out_stride = (workload.n // halves if layout.out == "row" else m) * out_size
+    outputs, out_size = epilogue.outputs, DTYPES[str(schedule.dtype.out)].size
+    out_stride = (workload.n // epilogue.halves if schedule.layout.out == "row" else m) * out_size
     in_chunks = out_stride % CHUNK == 0
-    out_line = np.where(is_transposed, min(LINE, FRAGMENT_ROWS * out_size), LINE)
-    out_width = g.width / np.where(t.is_swapped, 1, halves)
-    operand_sizes = [DTYPES[each.dtype].size for each in signature.with_role("operand") if each.is_matrix]
-    matrices = len(operand_sizes)
-
-    # A wave is as high as a raster group. What L2 cannot keep is read again by each wave, or by each group.
-    height, kept = np.minimum(t.raster_group, panels), workload.gpu.l2_bytes * _L2_SHARE
-    readers = np.minimum(panels, g.room / across)
-    left_loads = np.where(left.bytes / g.panels * height > kept, np.maximum(1, across * height / g.room), 1)
-    right_loads = np.where((right.bytes / g.batch > kept) & (g.waves > 1), ceil_div(panels, height), 1)
-    byte = 1e9 / workload.gpu.bandwidth
-    write = g.rows * g.columns * (g.batch * (result_size + out_size * matrices) / halves * byte)
-    warp_work = dict.fromkeys(_WARP_WORK, none)
-    if is_warp_fed.any():
+    warp_work = dict.fromkeys(_WARP_WORK, ZERO)
+    if family.uses_tensor_cores and np.count_nonzero(t.is_copied):
         store_bytes = np.where(in_chunks, CHUNK, np.where(out_stride % 4 == 0, 4, out_size))
-        stores = results * result_size / (WARP * store_bytes)
-        warp_work = {
-            name: is_warp_fed * x for name, x in _warp_work(t, g, (left, right), 1 - past_k, stores).items()
-        }
+        stores = outputs * epilogue.result_size / (WARP * store_bytes)
+        work = _warp_work(t, g, workload.n, (a, b), 1 - past_k, stores)
+        warp_work = {name: t.is_copied * x for name, x in work.items()}
+
+    height, readers = np.minimum(t.raster_group, g.down), np.minimum(g.down, g.room / g.across)  # in a wave
+    byte = 1e9 / workload.gpu.bandwidth
+    a_read, b_read = a.bytes * byte, b.bytes * byte
+    read, written_size = a_read + b_read, epilogue.result_size + out_size * epilogue.matrices
+    write = g.m * (workload.n * g.batch * written_size / epilogue.halves * byte)
+    sums_apart = g.sums_apart.astype(np.float64) if np.count_nonzero(g.sums_apart) else ZERO
     return Counts(
         waves=g.waves,
         blocks=g.blocks,
-        mean_blocks=g.tiles * t.down * t.across * g.k_blocks / workload.gpu.sm_count,
+        mean_blocks=g.tiles * (multicast * g.k_blocks / workload.gpu.sm_count),
         busy=busy,
         occupancy=busy / sms,
-        fill=np.minimum(g.turns, g.waves * g.room) * g.cluster / (g.waves * sms),
-        last_share=np.maximum(0, 1 - (g.waves - 1) * g.room / g.turns),
+        fill=np.minimum(g.turns, places) / g.waves * (g.cluster / sms),
+        last_share=np.maximum(0, 1 - (places - g.room) / g.turns),
         is_clustered=1.0 * (g.cluster > 1),
-        is_multicast=1.0 * (t.down * t.across > 1),
+        is_multicast=1.0 * (multicast > 1),
         is_pingpong=t.is_pingpong,
         is_balanced=t.is_balanced,
-        is_grouped=none + bool(schedule.grouped),
-        kind=none + KINDS.index(kind if kind in KINDS else family.name),
+        is_grouped=ZERO + bool(schedule.grouped),
+        kind=block.kind,
         arithmetic=products * (2e9 / unit_rate(workload, own_rates)) * g.width,
-        decoding=_decoding(t, rows, quantization, schedule.dtype.a) if quantization else none,
-        decoders=ceil_div(rows, MMA_ROWS) * sharers,
+        decoding=block.decoding,
+        decoders=block.fragments * sharers,
         sharers=sharers,
-        residents=none + 1 if quantization and family.is_asynchronous else residents,
+        residents=ZERO + 1 if quantization and family.is_asynchronous else residents,
         edge=t.edge,
-        read_lines=read_lines,
-        short_sums=short_sums,
-        is_lone=t.is_lone * family.is_asynchronous,
-        scales=_scales(t) if schedule.scaling else none,
+        read_lines=block.read_lines + block.column_read_lines * g.width,
+        short_sums=block.short_sums,
+        is_lone=t.is_lone if family.is_asynchronous else ZERO,
+        scales=block.scales,
         stage_lines=stage_lines,
-        copied_lines=(t.is_copied - is_warp_fed) * stage_lines,
-        gathered_runs=(1 - t.is_copied) * gathered_runs * LINE,
-        k_group_requests=left_requests + right_requests if schedule.cut == "k" else none,
-        overhang_lines=overhang * lines + past_k * stage_lines,
-        requests=left_requests + right_requests,
-        misses=left_requests / (1 + across * t.across / _FOLLOWERS)
-        + right.requests / pairs / (1 + panels * t.down / _FOLLOWERS),
-        common_requests=right_requests * (1 - t.is_swapped) * np.maximum(0, readers - 2 * height) / g.room,
-        straddlers=left_requests * left.straddles + right_requests * right.straddles,
+        copied_lines=ZERO if family.uses_tensor_cores else t.is_copied * stage_lines,
+        gathered_runs=gathered_runs,
+        k_group_requests=requests if schedule.cut == "k" else ZERO,
+        overhang_lines=overhang_lines,
+        requests=requests,
+        misses=misses,
+        common_requests=b_requests * (1 - t.is_swapped) / g.room * np.maximum(0, readers - 2 * height),
+        straddlers=straddlers,
         stages=(t.stages - 1) * sharers + 1,
-        results=results * halves,
-        operations=results * _operations(epilogue, t, matrices * is_transposed),
-        operand_lines=results * (max(0, sum(operand_sizes) - 2) * family.is_asynchronous) / out_line,
-        stored_lines=results * result_size / out_line * in_chunks,
-        copied_results=results * np.logical_not(in_chunks),
-        prompt_results=results if schedule.backend == "cute" else none,
-        narrow_subtiles=t.rows / MMA_ROWS * ~is_multiple(out_width, LINE / out_size),
+        results=outputs * epilogue.halves,
+        operations=epilogue.operations,
+        operand_lines=epilogue.operand_lines,
+        stored_lines=epilogue.output_lines * in_chunks,
+        copied_results=outputs * (1 - in_chunks),
+        prompt_results=outputs if schedule.backend == "cute" else ZERO,
+        narrow_subtiles=t.rows / MMA_ROWS * ~is_multiple(g.width, epilogue.subtile_width),
         cluster_sums=t.sums_in_cluster * ceil_div(g.waves, sharers),
-        workspace_sums=np.where(
-            t.slices > 1, g.waves * (1 - t.sums_in_cluster), t.is_streamed - g.sums_apart
-        ),
-        sums_apart=1.0 * g.sums_apart,
-        apart_results=g.sums_apart * g.turns * g.cluster * results / sms,
+        workspace_sums=g.waves * ((t.slices > 1) - t.sums_in_cluster) + (t.is_streamed - sums_apart),
+        sums_apart=sums_apart,
+        apart_results=sums_apart * (g.cluster * outputs / sms) * g.turns,
         parts=g.parts,
         skewed=g.skewed,
-        read=(left.bytes + right.bytes) * byte,
-        shared_read=(left.bytes * (1 - 1 / across) + right.bytes * (1 - 1 / panels)) * byte,
-        read_runs=(left.bytes / left.run + right.bytes / right.run) * byte,
-        hot_reads=np.maximum(left.line_reads * across, right.line_reads * panels),
-        reload=(left.bytes * (left_loads - 1) + right.bytes * (right_loads - 1)) * byte,
+        read=read,
+        shared_read=read - (a_read / tiles_n + b_read / tiles_m),
+        read_runs=a_read / a.run + b_read / b.run,
+        hot_reads=np.maximum(a.line_reads * tiles_n, b.line_reads * tiles_m),
+        reload=_reload(t, g, (a.bytes, b.bytes), height, workload.gpu.l2_bytes * _L2_SHARE) * byte,
         write=write,
-        write_runs=write
-        / np.where(out_stride < LINE, 2 * LINE, np.where(is_transposed, t.rows, t.columns) * out_size),
-        repack=(left.repacked_bytes + right.repacked_bytes) * byte,
-        repack_launches=1.0 * (left.repacked_bytes > 0) + (right.repacked_bytes > 0),
+        write_runs=write / np.where(out_stride < LINE, 2 * LINE, epilogue.run),
+        repack=(a.repacked_bytes + b.repacked_bytes) * byte,
+        repack_launches=1.0 * (a.repacked_bytes > 0) + (b.repacked_bytes > 0),
         **warp_work,
     )

@@ -5,12 +5,16 @@ ring must cover. The last wave, and those before it, take as long as the slower 
 memory. If a launch would draw more than the power limit, the clock falls, and the blocks take longer.
 """
 
+import operator
+from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from gemmgen.model.counts import KINDS, Counts
+from gemmgen.model.counts import Counts
 from gemmgen.model.table import Numbers
+from gemmgen.model.tiles import KINDS
 from gemmgen.model.weights import Weights
 
 # These were fitted to int4 kernels on an H200. They are no Weights, since calibration races no such kernel.
@@ -21,10 +25,9 @@ _DECODING_BLOCK = 32  # nanoseconds
 _DECODING_ENERGY = 1.0  # of an instruction; set so that large tiles rank as they raced
 
 
-class Estimate(NamedTuple):
-    """Times are in nanoseconds. Most of the parts overlap, so they do not add up to the total."""
+class Breakdown(NamedTuple):
+    """Times are in nanoseconds. Most of them overlap, so they do not add up to the total."""
 
-    total: Numbers
     arithmetic: Numbers
     shared_memory: Numbers
     loads: Numbers
@@ -37,9 +40,23 @@ class Estimate(NamedTuple):
     slowdown: Numbers  # a factor on the waves' time, from the power limit
 
 
+class Estimate(NamedTuple):
+    total: Numbers  # nanoseconds
+    parts: Callable[[], Breakdown]  # which only `explain` needs
+
+
+def _powers(*times: Numbers) -> Numbers:
+    """Returns the sum of the times' eighth powers."""
+    return reduce(operator.add, (np.square(np.square(np.square(time))) for time in times))
+
+
+def _root(powers: Numbers) -> Numbers:
+    return np.sqrt(np.sqrt(np.sqrt(powers)))
+
+
 def _slowest(*times: Numbers) -> Numbers:
     """Returns the times' 8-norm, which is the largest, or a little more if others come close to it."""
-    return np.sqrt(np.sqrt(np.sqrt(sum(np.square(np.square(np.square(time))) for time in times))))
+    return _root(_powers(*times))
 
 
 def _by_kind(c: Counts, *values: float) -> Numbers:
@@ -52,25 +69,25 @@ def _arithmetic(c: Counts, w: Weights) -> Numbers:
     pace = pace + c.edge * _by_kind(c, 0, 0, 0, 0, w.mma_sync_edge, w.mma_sync_edge, w.simt_edge)
     overhead = _by_kind(c, 0, 0, 0, 0, *[w.synchronous_block] * 3) * (c.copying_warps == 0)
     overhead = overhead + w.promotion * c.short_sums
-    overhead += w.scale * c.scales + w.promotion_wait * c.is_lone * (c.short_sums > 0)
-    time = c.arithmetic * pace + overhead + w.copied_line * c.copied_lines
-    if not c.decoding.any():
+    overhead = overhead + w.scale * c.scales + w.promotion_wait * (c.short_sums > 0) * c.is_lone
+    time = c.arithmetic * pace + (overhead + w.copied_line * c.copied_lines)
+    if not np.count_nonzero(c.decoding):
         return np.asarray(time)
     decoding = c.decoding * _DECODING_INSTRUCTION + _DECODING_BLOCK + _SHOWN_MMAS * time
     return _slowest(time, decoding * (1 + _LONE_DECODER * (c.decoders == 1)))
 
 
 def _loads(c: Counts, w: Weights, requests: Numbers, is_crowded: Numbers) -> tuple[Numbers, Numbers]:
-    """Returns the time in which one K block's lines flow in, and that block's share of their latency."""
-    flow = _slowest(
+    """Returns the `_powers` of the times in which a K block's lines flow in, and its share of latency."""
+    flow = _powers(
+        w.k_group_request * c.k_group_requests,
+        w.gathered_run * c.gathered_runs,
         (w.intake + w.multicast_intake * c.is_multicast) * c.stage_lines
         + w.overhang * c.overhang_lines
         + w.common_request * c.common_requests,
         requests * (w.request + w.crowded_request * is_crowded),
         c.misses * (w.miss + w.crowded_miss * is_crowded + w.balanced_miss * c.is_balanced * (c.waves > 1)),
         requests * c.busy * w.l2,
-        w.k_group_request * c.k_group_requests,
-        w.gathered_run * c.gathered_runs,
     )
     latency = w.latency + w.multicast_latency * c.is_multicast + w.grouped_latency * c.is_grouped
     latency = latency / np.maximum(c.stages - 1, 1)
@@ -82,12 +99,12 @@ def _epilogues(c: Counts, w: Weights, main: Numbers) -> tuple[Numbers, Numbers]:
 
     In ping-pong half as many warps do the work, behind the other half's main loop.
     """
-    store = w.store * c.stored_lines + w.copy * c.copied_results + w.narrow_piece * c.narrow_subtiles
-    store = store + w.balanced_store * c.is_balanced * c.results
+    store = w.store * c.stored_lines + w.copy * c.copied_results
+    store = store + w.balanced_store * c.is_balanced * c.results + w.narrow_piece * c.narrow_subtiles
     compute = w.result * c.results + w.operation * c.operations
     busy = w.tile + compute + w.operand * c.operand_lines
-    hidden = np.where(c.is_pingpong, main / 2 + busy + store, store)
-    shown = busy + w.shown_store * store + w.prompt_store * c.prompt_results
+    hidden = c.is_pingpong * (main / 2 + busy) + store
+    shown = busy + w.prompt_store * c.prompt_results + w.shown_store * store
     last = (compute + store) * np.where(c.is_pingpong, w.last_pingpong, 1)
     last += (w.last_result + w.lone_result * c.is_lone * (1 - c.is_pingpong)) * c.results
     between = _slowest(main, hidden) - main + (1 - c.is_pingpong) * shown
@@ -95,14 +112,14 @@ def _epilogues(c: Counts, w: Weights, main: Numbers) -> tuple[Numbers, Numbers]:
 
 
 def _sums(c: Counts, w: Weights, requests: Numbers) -> Numbers:
-    in_cluster = w.cluster_sum + w.cluster_part * c.parts + w.cluster_sum_result * c.results
-    in_workspace = w.workspace_sum + w.workspace_part * c.parts
-    in_workspace += w.workspace_sum_result * c.results * (c.parts + 1)
+    in_cluster = w.cluster_sum + w.cluster_sum_result * c.results + w.cluster_part * c.parts
+    each_part = w.workspace_sum_result * c.results
+    in_workspace = w.workspace_sum + each_part + (w.workspace_part + each_part) * c.parts
     time = c.cluster_sums * in_cluster + c.workspace_sums * in_workspace + w.skew * c.skewed * requests
     if not c.sums_apart.any():
         return time
     apart = w.summing_launch + w.summing_part * c.parts
-    apart = apart + w.sliced_line * c.blocks * c.stage_lines * (1 - c.is_multicast)
+    apart = apart + w.sliced_line * (1 - c.is_multicast) * c.blocks * c.stage_lines
     traffic = (w.summing_result + w.summing_output / c.parts) * c.apart_results
     return np.asarray(time + c.sums_apart * apart + traffic)
 
@@ -129,7 +146,7 @@ def _warp_fed(c: Counts, w: Weights) -> Estimate:
     sums, repacking = _sums(c, w, c.filled_requests), _repacking(c, w)
     total = repacking + launch + overlapped + sums
     parts = arithmetic, shared_memory, loads + copying, latency, memory, storing, sums, repacking, launch
-    return Estimate(total, *parts, slowdown=np.ones_like(total))
+    return Estimate(total, lambda: Breakdown(*parts, slowdown=np.ones_like(total)))
 
 
 def _repacking(c: Counts, w: Weights) -> Numbers:
@@ -142,45 +159,56 @@ def estimate(c: Counts, w: Weights) -> Estimate:
     usual = _in_waves(c, w)
     if not c.copying_warps.any():
         return usual
-    return Estimate(*(np.where(c.copying_warps, *pair) for pair in zip(_warp_fed(c, w), usual, strict=True)))
+    fed = _warp_fed(c, w)
+
+    def choose(if_fed: Numbers, if_usual: Numbers) -> Numbers:
+        return np.where(c.copying_warps, if_fed, if_usual)
+
+    return Estimate(
+        choose(fed.total, usual.total), lambda: Breakdown(*map(choose, fed.parts(), usual.parts()))
+    )
 
 
 def _in_waves(c: Counts, w: Weights) -> Estimate:
-    is_crowded, requests = c.occupancy > 0.5, c.requests + w.straddle * c.straddlers
+    is_crowded, requests = (c.occupancy > 0.5).astype(float), c.requests + w.straddle * c.straddlers
     arithmetic, shared_memory = _arithmetic(c, w), w.mma_read * c.read_lines
-    loads, latency = _loads(c, w, requests, is_crowded)
-    block = _slowest(arithmetic, shared_memory, loads, latency) + latency * (c.stages == 1)
-    main = c.blocks * block / c.waves
+    flow, latency = _loads(c, w, requests, is_crowded)
+    block = _root(_powers(latency, arithmetic, shared_memory) + flow) + latency * (c.stages == 1)
+    blocks = c.blocks * block
+    main = blocks / c.waves
     between, last = _epilogues(c, w, main)
     sums, last = _sums(c, w, requests), last * (1 - c.sums_apart)
 
-    memory = w.memory_read * c.read + w.shared_read * c.shared_read + w.read_run * c.read_runs
+    memory = w.shared_read * c.shared_read + w.memory_read * c.read + w.read_run * c.read_runs
     memory += w.memory_write * c.write + w.write_run * c.write_runs
     memory *= 1 + w.memory_stream * (1 - c.fill) + w.uneven_stream * is_crowded * (1 / c.occupancy - 1)
-    memory += c.reload + w.shown_blocks * c.blocks * block + w.hot_read * c.hot_reads
+    memory += c.reload + w.shown_blocks * blocks + w.hot_read * c.hot_reads
     repacking = _repacking(c, w)
     launch = w.launch + w.cluster_launch * c.is_clustered
     launch = launch + w.first_stage * c.stage_lines + w.crowded_launch * is_crowded
 
     energy = c.arithmetic * _by_kind(c, *(getattr(w, f"{name}_energy") for name in KINDS))
-    energy += w.mma_read_energy * c.read_lines + w.intake_energy * c.stage_lines + w.request_energy * requests
-    energy += _DECODING_ENERGY * c.decoding
+    energy = energy + _DECODING_ENERGY * c.decoding + w.mma_read_energy * c.read_lines
+    energy = energy + w.intake_energy * c.stage_lines + w.request_energy * requests
     energy = c.mean_blocks * energy + w.memory_energy * (c.read + c.reload + c.write)
     earlier, ends = (c.waves - 1) * (main + between), launch + last + sums
     unthrottled = _slowest(earlier + main, memory) + ends
-    slowdown = _slowest(np.ones_like(energy), energy / unthrottled) ** w.throttling
-    waves = _slowest(earlier * slowdown, memory * (1 - c.last_share))
-    waves += _slowest(main * slowdown, memory * c.last_share)
-    return Estimate(
-        total=repacking + waves + ends,
-        arithmetic=c.blocks * arithmetic,
-        shared_memory=c.blocks * shared_memory,
-        loads=c.blocks * loads,
-        latency=c.blocks * latency,
-        memory=memory,
-        epilogue=(c.waves - 1) * between + last,
-        sums=sums,
-        repacking=repacking,
-        launch=launch,
-        slowdown=slowdown,
-    )
+    slowdown = (1 + _powers(energy / unthrottled)) ** (w.throttling / 8)
+    last_memory = memory * c.last_share
+    waves = _slowest(earlier * slowdown, memory - last_memory) + _slowest(main * slowdown, last_memory)
+
+    def parts() -> Breakdown:
+        return Breakdown(
+            arithmetic=c.blocks * arithmetic,
+            shared_memory=c.blocks * shared_memory,
+            loads=c.blocks * _root(flow),
+            latency=c.blocks * latency,
+            memory=memory,
+            epilogue=(c.waves - 1) * between + last,
+            sums=sums,
+            repacking=repacking,
+            launch=launch,
+            slowdown=slowdown,
+        )
+
+    return Estimate(repacking + waves + ends, parts)

@@ -1,16 +1,23 @@
 """Kernels as columns of numbers, so that the model can take them all at once."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Numbers = NDArray[Any]
+ZERO: Any = np.float64(0)  # stands for a column of zeros, and is far cheaper to calculate with
+KEPT_TABLES = 64  # in each cache of what follows from a table
 
 
-class Table(NamedTuple):
-    """Each field is a column with a row for each kernel. Rows and columns are the MMA's, and flags 0 or 1."""
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Each field is a column with a row for each kernel. Rows and columns are the MMA's, and flags 0 or 1.
+
+    A table never changes, and equals only itself, so what follows from it alone can be cached cheaply.
+    """
 
     rows: Numbers
     columns: Numbers
@@ -39,5 +46,4 @@ class Table(NamedTuple):
     transposes_left: Numbers  # it can, so that operand's layout alone causes no repack
 
     def take(self, indices: Sequence[int] | Numbers) -> "Table":
-        rows = np.asarray(indices)
-        return Table(*(column[rows] for column in self))
+        return Table(*np.array(list(vars(self).values())).take(indices, axis=1))

@@ -16,9 +16,10 @@ class Grid(NamedTuple):
     """A tile here is a whole cluster's."""
 
     batch: Numbers | int  # products, or groups that have rows
-    rows: Numbers  # of each, as the MMA sees it
-    columns: Numbers
-    panels: Numbers
+    m: Numbers  # of each
+    down: Numbers  # tiles along the MMA's rows, in each
+    across: Numbers  # and along its columns, on average
+    panels: Numbers  # rows of tiles, in all the products
     tiles: Numbers
     room: Numbers  # clusters that run at once
     cluster: Numbers  # blocks
@@ -37,6 +38,7 @@ def ceil_div(value: Numbers | float, divisor: Numbers | float) -> Numbers:
 
 
 def oriented(table: Table, pair: Sequence[Numbers | float]) -> tuple[Numbers, Numbers]:
+    """Turns a pair for M and N, or for A and B, into one for the MMA's rows and columns, or back."""
     return np.where(table.is_swapped, pair[1], pair[0]), np.where(table.is_swapped, pair[0], pair[1])
 
 
@@ -69,47 +71,54 @@ def lay_grid(table: Table, workload: Workload, m: Numbers) -> Grid:
     cluster = t.down * t.across * np.where(t.sums_in_cluster, t.slices, 1)
     reach = np.take(CLUSTER_REACH, cluster.astype(int), mode="clip")
     room = np.maximum(1, np.floor(sm_count(workload) * reach) // cluster)
-    panels = _cuts(workload, rows, t.rows * t.down, 1 - t.is_swapped) * batch
-    tiles = panels * _cuts(workload, columns, t.columns * t.across, t.is_swapped)
-    k_blocks = _k_blocks(workload, t.depth)
-    turns = tiles * np.where(t.sums_in_cluster, 1, t.slices)
-    excess: Numbers | int = 0
+    down = _cuts(workload, rows, t.rows * t.down, 1 - t.is_swapped)
+    across = _cuts(workload, columns, t.columns * t.across, t.is_swapped)
+    panels, k_blocks = down * batch, _k_blocks(workload, t.depth)
+    tiles, tile_turns = panels * across, np.where(t.sums_in_cluster, 1, t.slices)
+    turns = most_turns = tiles * tile_turns
     if workload.schedule.cut == "m" and workload.batch > 1:  # which may have more tiles than on average
-        excess = turns * np.sqrt(batch / 12) / np.where(t.is_swapped, batch * tiles / panels, panels)
-    waves = ceil_div(turns + excess, room)
+        excess = turns * np.sqrt(batch / 12) / np.where(t.is_swapped, batch * across, panels)
+        most_turns = turns + excess
+    waves = ceil_div(most_turns, room)
     blocks = waves * np.where(t.slices > 1, ceil_div(k_blocks, t.slices), k_blocks)
 
     # `balanced` cuts more and narrower tiles.
-    narrowest = np.maximum(t.columns - BALANCED_RANGE, MICROTILE_COLUMNS)
-    cuts = waves * room / panels
-    cuts = np.maximum(1, np.where(waves > 1, cuts, np.floor(cuts)))
-    width = np.clip(columns / (cuts * t.across) + MICROTILE_COLUMNS / 2 / waves, narrowest, t.columns)
-    tiles = np.where(t.is_balanced, panels * np.minimum(cuts, ceil_div(columns, narrowest * t.across)), tiles)
-    turns = np.where(t.is_balanced, tiles, turns)
+    width = t.columns
+    if np.count_nonzero(t.is_balanced):
+        narrowest = np.maximum(t.columns - BALANCED_RANGE, MICROTILE_COLUMNS)
+        cuts = waves * room / panels
+        cuts = np.maximum(1, np.where(waves > 1, cuts, np.floor(cuts)))
+        width = columns / (cuts * t.across) + MICROTILE_COLUMNS / 2 / waves
+        width = np.minimum(np.maximum(width, np.where(t.is_balanced, narrowest, t.columns)), t.columns)
+        across = np.where(t.is_balanced, np.minimum(cuts, ceil_div(columns, narrowest * t.across)), across)
+        tiles = panels * across
+        turns = tiles * tile_turns
 
-    # `stream_k` shares the last wave's tiles.
+    # `stream_k` shares the last wave's tiles. The other schedulers leave them in one part here.
     rest = np.maximum(1, tiles - (waves - 1) * room)
-    parts = np.maximum(
-        1, np.minimum(room / rest, np.minimum(STREAM_MOST_PARTS, k_blocks / STREAM_FEWEST_BLOCKS))
-    )
-    skewed = t.is_streamed * k_blocks / parts
-    turns, blocks = turns + t.is_streamed * rest * (parts - 1), blocks + skewed - t.is_streamed * k_blocks
+    most_parts = t.is_streamed * np.minimum(STREAM_MOST_PARTS, k_blocks / STREAM_FEWEST_BLOCKS)
+    parts = np.maximum(1, np.minimum(room / rest, most_parts))
+    streamed_blocks = t.is_streamed * k_blocks
+    skewed = streamed_blocks / parts
+    turns, blocks = turns + rest * (parts - 1), blocks + skewed - streamed_blocks
     parts = np.where(t.is_streamed, parts, t.slices)
 
     # It cuts a few tiles into equal slices.
     fewest = np.maximum(2, np.ceil(SLICE_LOADS * t.sum_stages))
-    slices = np.floor(np.minimum(room * t.residents / tiles, k_blocks / fewest))
-    if (sums_apart := t.is_streamed * can_sum_apart(workload.schedule) * slices >= FEWEST_APART).any():
-        turns, parts = np.where(sums_apart, tiles * slices, turns), np.where(sums_apart, slices, parts)
-        blocks = np.where(sums_apart, ceil_div(turns, room) * ceil_div(k_blocks, parts), blocks)
-        skewed = skewed * ~sums_apart
+    most_slices = streamed_blocks * can_sum_apart(workload.schedule) / fewest
+    slices = np.floor(np.minimum(room * t.residents / tiles, most_slices))
+    if np.count_nonzero(sums_apart := slices >= FEWEST_APART):
+        np.copyto(turns, tiles * slices, where=sums_apart)
+        np.copyto(parts, slices, where=sums_apart)
+        np.copyto(blocks, ceil_div(turns, room) * ceil_div(k_blocks, parts), where=sums_apart)
+        np.copyto(skewed, 0, where=sums_apart)
     return Grid(
-        *(batch, rows, columns, panels, tiles, room, cluster),
+        *(batch, m, down, across, panels, tiles, room, cluster),
         turns=turns,
         waves=waves,
         k_blocks=k_blocks,
         blocks=blocks,
-        width=np.where(t.is_balanced, width, t.columns),
+        width=width,
         parts=parts,
         skewed=skewed,
         sums_apart=sums_apart,

@@ -1,6 +1,7 @@
 """A problem as the model takes it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from gemmgen.language.schedule import Schedule
 from gemmgen.lowering.arithmetic import Arithmetic, choose_arithmetic
@@ -25,6 +26,10 @@ class Workload:
     def depth(self) -> float:
         """Each product has so long a K, on average."""
         return self.k / self.batch if self.schedule.cut == "k" else self.k
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.schedule)
 
 
 def arithmetic_of(schedule: Schedule, mma: str | None = None) -> Arithmetic:

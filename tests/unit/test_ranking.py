@@ -17,6 +17,7 @@ FIELDS = [
     {"dtype": "bf16"},
     {"dtype": "fp16", "epilogue": "acc + c[m, n]", "layout": "row"},
     {"dtype": "e4m3", "epilogue": "swiglu"},
+    {"dtype": "e4m3", "scaling": "block"},
     {"dtype": "fp32"},
     {"dtype": "int8", "arch": "sm_89"},
     {"dtype": "fp16", "arch": "sm_75"},
@@ -44,13 +45,21 @@ def test_no_legal_outline_gets_more_stages_than_its_bound(fields):
         assert objections or design.stages == stages <= bound, outline
 
 
+@pytest.mark.parametrize("fields", FIELDS[:2], ids=str)
+def test_the_bound_on_the_stages_is_usually_exact(fields):
+    """Each miss costs a menu a further prediction."""
+    schedule = workload_of(fields, SHAPES[0]).schedule
+    exact = all_lowered(schedule)
+    assert np.mean((Contenders(schedule).stages == exact.stages)[exact.is_sound]) > 0.85
+
+
 @each_schedule
 def test_the_menu_is_that_of_lowering_every_outline(fields, monkeypatch):
     for shape in SHAPES:
         workload, menus = workload_of(fields, shape), []
         for contenders in (Contenders, all_lowered):
             monkeypatch.setattr(choice, "contenders", contenders)
-            menus.append(choice._menu(workload))
+            menus.append(list(choice._menu(workload, None, 1)))
         assert menus[0] == menus[1] != [], shape
 
 
@@ -78,5 +87,5 @@ def test_a_menu_lowers_few_outlines(monkeypatch):
     workload = workload_of(FIELDS[0], SHAPES[0])
     contenders = Contenders(workload.schedule)
     monkeypatch.setattr(choice, "contenders", lambda *_: contenders)
-    choice._menu(workload)
+    choice._menu(workload, None, 1)
     assert 0 < len(contenders._lowered) < len(contenders.outlines) / 4

@@ -10,6 +10,7 @@ import gemmgen
 from gemmgen import DeviceArray, UsageError
 from gemmgen.api import functions, selection
 from gemmgen.completion import choice
+from gemmgen.completion.candidates import sound_design
 from gemmgen.completion.complete import pose
 from gemmgen.completion.ranking import contenders, predict
 from gemmgen.language.reader import read_schedule
@@ -81,6 +82,25 @@ def test_a_new_count_asks_the_model_nothing(built, ahead, monkeypatch, product):
 
 
 @products
+def test_a_new_weight_takes_one_prediction(built, monkeypatch, product):
+    gemmgen.matmul(*product(700))  # which lowers the outlines
+    choice._kept_menu.cache_clear()
+    monkeypatch.setattr(functions, "_PLAIN", selection.Selector(Schedule(Types()), {}))
+    monkeypatch.setattr(choice, "predict", spy := mock.Mock(wraps=predict))
+    gemmgen.matmul(*product(777))
+    assert spy.call_count == 1
+
+
+@pytest.mark.parametrize("tokens", [1, 77, 512, 3000])
+def test_a_pick_does_not_depend_on_which_count_came_first(tokens):
+    workload, picks = workload_of(4096, 4096, a="row", b="col"), set()
+    for first in (tokens, 9):
+        choice._kept_menu.cache_clear()
+        picks.add(choice.menu_for(workload, first).pick(tokens))
+    assert len(picks) == 1
+
+
+@products
 def test_the_first_call_starts_on_every_kernel_but_its_own(built, ahead, product):
     for tokens in (1000, *COUNTS, 2, 16384):
         gemmgen.matmul(*product(tokens))
@@ -101,7 +121,7 @@ def workload_of(n, k, **layout):
 
 def test_a_pick_is_the_fastest_of_the_menu_for_that_very_m():
     workload = workload_of(4096, 4096, a="row", b="col")
-    menu, outlines = choice.menu_for(workload, 1), choice._menu(workload)
+    menu, outlines = choice.menu_for(workload, 1), list(choice._menu(workload, None, 1))
     table = contenders(workload.schedule, workload.region).table(outlines)
     for m in (1, 250, 251, 1031, 2433, 16385, *COUNTS):
         assert menu.pick(m) == outlines[predict(table, workload, np.array([[float(m)]])).argmin()], m
@@ -114,7 +134,7 @@ def test_a_weight_gradient_loses_little_by_its_menu(shape):
     m, n, k = shape
     workload = workload_of(n, k, a="col", b="row")
     field, pick = contenders(workload.schedule, workload.region), choice.menu_for(workload, m).pick(k)
-    _, best = next(field.in_order(workload, m))
+    best = next(time for each, time in field.in_order(workload, m) if sound_design(workload.schedule, each))
     assert predict(field.table([pick]), workload, np.array([[float(m)]]))[0, 0] <= 1.01 * best
 
 
