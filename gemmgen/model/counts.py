@@ -17,6 +17,7 @@ from gemmgen.targets import DEFAULT_ARCH, TARGETS
 _FOLLOWERS = 8  # with this many readers of a line, half find it in L2 already
 _SHARED_TILE = (128, 64)  # the largest with which two decoding blocks fit an SM
 _LEAST_BATCH = 128 * 128 * 16  # products that take as long as loading a batch of tf32 into registers
+_VECTOR_COLUMNS = 2  # that a thin tile's one real column costs, with the left operand's loads and widening
 _L2_SHARE = 0.5  # that an operand can count on: each half of L2 keeps a copy of its own
 
 
@@ -169,6 +170,9 @@ def count(table: Table, workload: Workload, m: Numbers, own_rates: bool = True) 
         is_turned = t.transposes_left * oriented(t, (a.is_mn_major, b.is_mn_major))[0]
         batches = np.maximum(2, t.depth / (4 * workload.arithmetic.depth)) * is_turned
         products = np.maximum(products, batches * _LEAST_BATCH / g.width)
+    if np.count_nonzero(t.lanes_share_k):  # such a kernel skips the padding beside a single column
+        is_vector = oriented(t, (g.m, workload.n))[1] == 1
+        products = products * np.where(t.lanes_share_k * is_vector, _VECTOR_COLUMNS / t.columns, 1)
 
     # A tile that overhangs holds up a single wave; later waves even it out.
     past_k = 1 - workload.depth / (g.k_blocks * t.depth)

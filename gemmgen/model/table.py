@@ -44,6 +44,7 @@ class Table:
     warps: Numbers  # that multiply
     residents: Numbers  # blocks that an SM holds at once
     transposes_left: Numbers  # it can, so that operand's layout alone causes no repack
+    lanes_share_k: Numbers  # in simt's thin form
 
     def take(self, indices: Sequence[int] | Numbers) -> "Table":
         return Table(*np.array(list(vars(self).values())).take(indices, axis=1))
