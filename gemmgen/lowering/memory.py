@@ -1,11 +1,15 @@
 """Where everything lies in a block's shared memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
+from gemmgen.lowering.allocations import Allocation, barrier_array
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.reductions import block_tables
 from gemmgen.lowering.scaling import ScaleTile, scale_tile
+from gemmgen.lowering.spare_warps import SpareRole, spare_role
 from gemmgen.lowering.tiling import WIDEST_LINE, Subtiles, Tiling, ceil_div, gated_runs
 from gemmgen.lowering.weights import WeightTile, weight_tile
 
@@ -13,10 +17,8 @@ SWIZZLE_LINES = 8  # a swizzle repeats after this many lines
 ALIGNMENT = SWIZZLE_LINES * WIDEST_LINE
 MAX_BOX = 256
 NARROWEST_COPY = 4  # bytes, of cp.async
-BARRIER_BYTES = 8
 MAX_OUT_BUFFERS = 4
 MAX_IN_BUFFERS = 16
-WORK_SLOTS, WORK_SLOT_BYTES = 4, 16  # of the queue that a dispatcher fills
 PREFETCH_BYTES = 32_768  # of each operand, for each block: about what memory delivers between two kernels
 PREFETCH_DEPTH = 2  # times that, at most, along the K of one tile
 
@@ -64,15 +66,25 @@ class Memory:
     left: OperandTile | WeightTile
     right: OperandTile
     scales: ScaleTile | None  # without it, the consumers fetch any block scales from global memory
+    spare_role: SpareRole | None
     out_buffers: int  # of each warp
     in_buffers: int  # of each warp, for each per-element operand
     rings: tuple[int, int]  # offsets of the left and the right operand
-    offsets: dict[str, int]  # of the rest, by the name of the constant in the source
-    barriers: int
+    allocations: tuple[Allocation, ...]  # which follow the rings
+    allocations_start: int
     total: int
 
     prefetch_depth = PREFETCH_DEPTH
-    work_slots = WORK_SLOTS
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        """Gives each allocation's offset, by its name."""
+        starts = accumulate((each.bytes for each in self.allocations), initial=self.allocations_start)
+        return {each.name: start for each, start in zip(self.allocations, starts, strict=False)}
+
+    @property
+    def barriers(self) -> int:
+        return sum(each.barriers for each in self.allocations)
 
     @property
     def stage_bytes(self) -> int:
@@ -133,54 +145,67 @@ def _aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def _arrange(
-    design: Design,
-    tiling: Tiling,
-    subtiles: Subtiles,
-    tiles: tuple[OperandTile | WeightTile, OperandTile, ScaleTile | None],
-    buffers: tuple[int, int],
-) -> Memory:
-    (left, right, scales), (out_buffers, in_buffers) = tiles, buffers
-    warps = tiling.consumer_warps
-    rings = (0, _aligned(design.stages * left.bytes))
-    end = rings[1] + _aligned(design.stages * right.bytes)
-    if tiling.reduction == "cluster":  # partial sums reuse the ring
-        end = max(end, tiling.partial_bytes)
-
-    regions = {}
+def _staging(
+    design: Design, tiling: Tiling, subtiles: Subtiles, out_buffers: int, in_buffers: int
+) -> list[Allocation]:
+    """Lists the buffers through which the epilogue's subtiles pass."""
+    warps, found = tiling.consumer_warps, []
     if design.is_staged and design.output_types:
         # The outputs take turns with the buffers.
-        largest = max(map(subtiles.size, design.output_types.values()))
-        regions["OUT_STAGING"] = _aligned(warps * out_buffers * largest)
+        size = _aligned(warps * out_buffers * max(map(subtiles.size, design.output_types.values())))
+        purpose = f"buffers for the output's subtiles, {out_buffers} for each consumer warp"
+        found.append(Allocation("OUT_STAGING", size, purpose))
     for name, dtype in design.matrix_types.items():
-        regions[f"STAGING_OF_{name}"] = _aligned(warps * in_buffers * subtiles.size(dtype))
-    regions |= {table.name: table.bytes for table in block_tables(design, tiling)}
-    if design.has_dispatcher:
-        regions["WORK_QUEUE"] = WORK_SLOTS * WORK_SLOT_BYTES
-        regions["POSTED_BARRIERS"] = regions["TAKEN_BARRIERS"] = WORK_SLOTS * BARRIER_BYTES
-    if scales:
-        regions["SCALE_RING"] = ceil_div(design.stages * scales.bytes, BARRIER_BYTES) * BARRIER_BYTES
-    if design.loader == "tma":
-        regions["FULL_BARRIERS"] = regions["EMPTY_BARRIERS"] = design.stages * BARRIER_BYTES
-    if design.transposing_warps:
-        regions["TRANSPOSED_BARRIERS"] = design.stages * BARRIER_BYTES
-    if tiling.teams > 1:
-        regions["ORDER_BARRIERS"] = tiling.teams * BARRIER_BYTES
-    if in_buffers:
-        regions["IN_BARRIERS"] = warps * in_buffers * BARRIER_BYTES
-    offsets = {}
-    for name, size in regions.items():
-        offsets[name] = end
-        end += size
+        size = _aligned(warps * in_buffers * subtiles.size(dtype))
+        found.append(Allocation(f"STAGING_OF_{name}", size, f"buffers for subtiles of {name}"))
+    return found
 
+
+def _tables_and_barriers(design: Design, tiling: Tiling, role: SpareRole | None) -> list[Allocation]:
+    """Lists the allocations that do not depend on the number of the epilogue's buffers."""
+    tables = block_tables(design, tiling)
+    found = [Allocation(each.name, each.bytes, "the states of a reduction over blocks") for each in tables]
+    if role:
+        found += role.allocations
+    if design.loader == "tma":
+        for name, state in (("FULL_BARRIERS", "full"), ("EMPTY_BARRIERS", "empty")):
+            purpose = f"an mbarrier for each stage, which says that it is {state}"
+            found.append(barrier_array(name, design.stages, purpose))
+    if role and role.ready_barriers:
+        found.append(role.ready_barriers)
+    if tiling.teams > 1:
+        purpose = "the mbarriers by which the warpgroups take turns"
+        found.append(barrier_array("ORDER_BARRIERS", tiling.teams, purpose))
+    return found
+
+
+def _arranger(
+    design: Design, tiling: Tiling, subtiles: Subtiles, scales: ScaleTile | None
+) -> Callable[[int, int], Memory]:
+    """Returns a function that lays out the memory for a number of output buffers and one of input buffers."""
+    left = weight_tile(design, tiling) if design.quantization else _operand_tile(design, tiling, 0)
+    right = _operand_tile(design, tiling, 1)
+    rings = (0, _aligned(design.stages * left.bytes))
+    start = rings[1] + _aligned(design.stages * right.bytes)
+    if tiling.reduction == "cluster":  # partial sums reuse the ring
+        start = max(start, tiling.partial_bytes)
     # A wgmma always reads 64 rows, so a shorter tile's last stage is read past its end.
-    excess_rows = tiling.warps_down * tiling.fragments * tiling.microtile.rows - tiling.rows
-    overread = 0
+    read_end = design.stages * left.bytes
     if isinstance(left, OperandTile):
-        overread = excess_rows * (left.line_bytes if left.k_major else left.bytes // tiling.rows)
-    total = max(end, design.stages * left.bytes + overread)
-    barriers = sum(size for name, size in regions.items() if name.endswith("BARRIERS")) // BARRIER_BYTES
-    return Memory(left, right, scales, out_buffers, in_buffers, rings, offsets, barriers, total)
+        row_bytes = left.line_bytes if left.k_major else left.bytes // tiling.rows
+        read_end += (tiling.covered_rows - tiling.rows) * row_bytes
+    role = spare_role(design, tiling, scales)
+    fixed = _tables_and_barriers(design, tiling, role)
+
+    def arrange(out_buffers: int, in_buffers: int) -> Memory:
+        found = _staging(design, tiling, subtiles, out_buffers, in_buffers) + fixed
+        if in_buffers:
+            purpose = "an mbarrier for each buffer of epilogue operands"
+            found.append(barrier_array("IN_BARRIERS", tiling.consumer_warps * in_buffers, purpose))
+        total = max(start + sum(each.bytes for each in found), read_end)
+        return Memory(left, right, scales, role, out_buffers, in_buffers, rings, tuple(found), start, total)
+
+    return arrange
 
 
 def lay_out(design: Design, tiling: Tiling, subtiles: Subtiles) -> Memory:
@@ -194,15 +219,14 @@ def lay_out(design: Design, tiling: Tiling, subtiles: Subtiles) -> Memory:
         # An expert's gradients leave several at a time, and with one buffer each would wait for the last.
         wishes = [(2, count) for count in range(min(1, most_in), most_in + 1)]
     wishes += [(count, most_in) for count in range(2, most_out + 1)]
-    left = weight_tile(design, tiling) if design.quantization else _operand_tile(design, tiling, 0)
-    right = _operand_tile(design, tiling, 1)
-    tiles, fewest = (left, right, scale_tile(design, tiling)), (1, min(1, most_in))
-    memory = _arrange(design, tiling, subtiles, tiles, fewest)
+
+    arrange = _arranger(design, tiling, subtiles, scale_tile(design, tiling))
+    memory = arrange(1, min(1, most_in))
     if memory.scales and memory.total > design.target.shared_bytes:
-        tiles = left, right, None
-        memory = _arrange(design, tiling, subtiles, tiles, fewest)
+        arrange = _arranger(design, tiling, subtiles, scales=None)
+        memory = arrange(1, min(1, most_in))
     for buffers in wishes:
-        larger = _arrange(design, tiling, subtiles, tiles, buffers)
+        larger = arrange(*buffers)
         if larger.total > design.target.shared_bytes:
             break
         memory = larger

@@ -11,6 +11,7 @@ from gemmgen.lowering.families.base import MainLoop
 from gemmgen.lowering.memory import Memory, lay_out
 from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
+from gemmgen.lowering.roles import WarpRole, warp_roles
 from gemmgen.lowering.scaling import ThreadScales, block_scales
 from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
 from gemmgen.lowering.weights import WeightTile
@@ -74,6 +75,10 @@ class Plan:
     def gather_threads(self) -> int:
         """These are the producer's threads, which follow whole warpgroups of consumers, or else all."""
         return self.design.loading_warps * WARP if self.design.has_producer else self.threads
+
+    @property
+    def warp_roles(self) -> list[WarpRole]:
+        return warp_roles(self.design, self.structure.tiling, self.structure.memory.spare_role)
 
     @cached_property
     def main_loop(self) -> MainLoop:

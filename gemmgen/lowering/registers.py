@@ -11,10 +11,9 @@ from gemmgen.lowering.tiling import CHUNK, GROUP_WARPS, WARP, Subtiles, Tiling, 
 
 THREAD_LIMIT = 255
 GRANULE = 8
-# What a producer keeps after setmaxnreg, in order of preference.
-PRODUCER_BUDGETS, COPYING_BUDGETS = (40, 24), (40,)
-# If one role finds its registers scarce, ptxas allots every role's anew, with no regard for their banks.
-TRANSPOSING_BUDGETS = (56,)
+# What a producer keeps after setmaxnreg, in order of preference, unless it gathers or has a spare role.
+PRODUCER_BUDGETS = (40, 24)
+GATHERING_BUDGET = 40
 # Addresses, counters and temporaries, as ptxas compiles them: with fewer than the first a kernel cannot work,
 # and the second leaves it at ease.
 LEAST_OVERHEAD, USUAL_OVERHEAD = 24, 40
@@ -100,6 +99,12 @@ def _decoding_blocks(design: Design, tiling: Tiling, memory: Memory, usual: int)
     return None
 
 
+def _producer_budgets(design: Design, memory: Memory) -> tuple[int, ...]:
+    if memory.spare_role and memory.spare_role.producer_registers:
+        return (memory.spare_role.producer_registers,)
+    return (GATHERING_BUDGET,) if design.gather else PRODUCER_BUDGETS
+
+
 def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -> Registers:
     specialized = design.has_producer
     consumers = ceil_div(tiling.consumer_warps, GROUP_WARPS)
@@ -139,15 +144,14 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
         blocks, at_launch = _decoding_blocks(design, tiling, memory, usual) or (blocks, at_launch)
     consumer, producer = at_launch, None
     if specialized and consumers > 1 and blocks == 1 and wanted + GRANULE > at_launch:
-        usual_budgets = TRANSPOSING_BUDGETS if design.transposing_warps else PRODUCER_BUDGETS
-        for producer in COPYING_BUDGETS if design.gather or memory.scales else usual_budgets:
+        for producer in _producer_budgets(design, memory):
             consumer = _share(at_launch * groups - producer, consumers)
             if consumer >= usual:
                 break
     spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
     held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
-    helpers = design.transposing_warps + design.has_dispatcher + bool(memory.scales)
-    producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized + helpers
+    spare_warps = memory.spare_role.warps if memory.spare_role else 0
+    producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized + spare_warps
     threads = (tiling.consumer_warps + producer_warps) * WARP
     least = fixed + least_for_mma + LEAST_OVERHEAD
     is_demanding = (

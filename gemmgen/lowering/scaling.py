@@ -81,5 +81,4 @@ def scale_tile(design: Design, tiling: Tiling) -> ScaleTile | None:
     scales = block_scales(design, tiling)
     if not scales or not can_stage_scales(design) or not design.family.main_loop(design, tiling).looks_ahead:
         return None
-    rows = tiling.warps_down * tiling.fragments * tiling.microtile.rows
-    return ScaleTile(rows, tiling.columns // scales.column_step)
+    return ScaleTile(tiling.covered_rows, tiling.columns // scales.column_step)

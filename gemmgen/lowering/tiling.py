@@ -75,6 +75,11 @@ class Tiling:
         return self.warp_columns // self.halves[1]
 
     @property
+    def covered_rows(self) -> int:
+        """Counts the rows of all the warps' fragments. A wgmma may overhang the tile's own rows."""
+        return self.warps_down * self.fragments * self.microtile.rows
+
+    @property
     def out_warps_down(self) -> int:
         """The warps after these hold only rows that lie past a short tile."""
         return min(self.warps_down, ceil_div(self.out_rows, self.microtile.rows))

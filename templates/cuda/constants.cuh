@@ -8,9 +8,11 @@ constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice o
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
 constexpr int PREFETCH_DEPTH = {{ memory.prefetch_depth }};
 constexpr int TILE_WARPS = {{ tiling.tile_warps }}, CONSUMER_WARPS = {{ tiling.consumer_warps }}, THREADS = {{ plan.threads }};
-constexpr int WORK_SLOTS = {{ memory.work_slots }};  // tiles that the dispatcher may be ahead
 constexpr int GATHER_THREADS = {{ plan.gather_threads }};
-constexpr int TRANSPOSING_WARPS = {{ design.transposing_warps }};
+{% if spare %}
+constexpr int SPARE_WARPS = {{ spare.warps }};  // of the producer, which run {{ spare.function }}
+constexpr int WORK_SLOTS = {{ spare.slots }};  // tiles that they may be ahead of the other warps
+{% endif %}
 constexpr int TILE_ROWS = {{ tiling.rows }}, TILE_COLUMNS = {{ tiling.columns }};
 constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGISTERS = {{ registers.consumer }};
 

@@ -3,7 +3,7 @@
 {% set tiling, subtiles, memory = plan.structure.tiling, plan.structure.subtiles, plan.structure.memory %}
 {% set registers, main_loop, scales, epilogue = plan.structure.registers, plan.main_loop, plan.scales, plan.epilogue %}
 {% set gated, vectors, matrices = design.epilogue.is_gated, epilogue.routed("registers"), epilogue.routed("tma") %}
-{% set weight = plan.weight %}
+{% set weight, spare = plan.weight, memory.spare_role %}
 {% set formula = design | formula %}
 {% set is_plain = design.epilogue.is_one_expression and formula.stored["out"][0] == "Value" %}
 {% macro parameter(name) %}{{ "int" if name in formula.integers else "Value" }} {{ name }}{% endmacro %}
@@ -36,6 +36,12 @@
 
 {% include "cuda/scheduler/" ~ ("grouped" if design.cuts_rows else "sorted" if design.cuts_k else "persistent" if tiling.scheduler == "balanced" else tiling.scheduler) ~ ".cuh" %}
 
+{% if spare %}
+// ---- The producer's spare warps ----
+
+{% include "cuda/spare/" ~ spare.name ~ ".cuh" %}
+
+{% endif %}
 // ---- Loader ----
 
 {% if design.gather %}
@@ -48,14 +54,6 @@
 {% endif %}
 {% include "cuda/loader/" ~ design.loader ~ ".cuh" %}
 
-{% if design.transposing_warps %}
-{{ verbatim("cuda/loader/transposer.cuh") }}
-
-{% endif %}
-{% if memory.scales %}
-{% include "cuda/loader/scales.cuh" %}
-
-{% endif %}
 {% if weight %}
 // ---- Decoder ----
 

@@ -1,4 +1,13 @@
 {% set consume = "consume<Scheduler, Pipeline, Accumulator, Epilogue>(args, Warp{warp})" %}
+{# A gather takes all of the producer's warps. Other loaders take its first warp, or one thread of that. #}
+{% macro run_producer() -%}
+{% if not design.gather %}if (warp == CONSUMER_WARPS{{ " && ptx::elect()" if not design.loading_warps }}) {% endif %}produce<Loader>(args);
+{%- endmacro %}
+{% macro run_spare_warps() -%}
+{% if spare.warps > 1 %}if (warp > CONSUMER_WARPS) {{ spare.function }}(args, warp - CONSUMER_WARPS - 1);
+{%- else %}if (warp == CONSUMER_WARPS + 1) {{ spare.function }}(args, 0);
+{%- endif %}
+{%- endmacro %}
 {% macro wait_for_stage() %}
 {% if scales and not memory.scales %}
 acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
@@ -31,17 +40,11 @@ DEVICE void take_roles(const Arguments& args);
 template <class Loader>
 DEVICE void produce(const Arguments& args);
 {% endif %}
-{% if design.transposing_warps %}
-DEVICE void transpose_stages(const Arguments& args, u32 warp);
-{% endif %}
-{% if memory.scales %}
-DEVICE void copy_scales(const Arguments& args);
+{% if spare %}
+DEVICE void {{ spare.function }}(const Arguments& args, u32 warp);
 {% endif %}
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
-{% if design.has_dispatcher %}
-DEVICE void dispatch(const Arguments& args);
-{% endif %}
 
 {% set declarations %}{% for each in plan.parameters %}{{ declaration(each, "const __grid_constant__ TensorMap") }};{% endfor %}{% endset %}
 {% set values %}{% for each in plan.parameters %}{{ "&" if each.parameter.type == "tensor_map" }}{{ each.parameter.name }} {% endfor %}{% endset %}
@@ -74,17 +77,19 @@ DEVICE void take_roles(const Arguments& args) {
 {% if registers.producer %}
     ptx::shrink_registers<PRODUCER_REGISTERS>();
 {% endif %}
-{% if design.transposing_warps %}
-    if (warp > CONSUMER_WARPS) transpose_stages(args, warp - CONSUMER_WARPS - 1);
-{% elif memory.scales %}
-    if (warp == CONSUMER_WARPS + 1) copy_scales(args);  // first, or ptxas would take this warp to diverge
+{% if not spare %}
+    {{ run_producer() }}
+{% elif spare.is_tested_first %}
+    // These come first, or ptxas would take them to diverge.
+    {{ run_spare_warps() }}
+    else {{ run_producer() }}
+{% else %}
+    {{ run_producer() }}
+    else {{ run_spare_warps() }}
 {% endif %}
-    {{ "else " if design.transposing_warps or memory.scales }}{{ ("if (warp == CONSUMER_WARPS && ptx::elect()) ", "if (warp == CONSUMER_WARPS) ")[design.loading_warps] if not design.gather }}produce<Loader>(args);
 {% if tiling.reduction == "cluster" %}
     ptx::sync_warp();
     attend_combine();
-{% elif design.has_dispatcher %}
-    else if (warp == CONSUMER_WARPS + 1) dispatch(args);
 {% endif %}
   } else {
 {% if registers.producer %}

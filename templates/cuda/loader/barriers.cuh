@@ -3,8 +3,10 @@ DEVICE u32 barrier(u32 array, u32 index) { return shared(array + 8 * index); }
 // A stage is full when its loads have landed, and empty when every warp that they would overwrite has read it.
 DEVICE u32 full(Stage stage) { return barrier(FULL_BARRIERS, stage.index); }
 DEVICE u32 empty(Stage stage) { return barrier(EMPTY_BARRIERS, stage.index); }
-{% if design.transposing_warps %}
-DEVICE u32 transposed(Stage stage) { return barrier(TRANSPOSED_BARRIERS, stage.index); }
+{% if spare and spare.ready_barriers %}
+
+// A full stage is ready for the consumers when the spare warps are done with it.
+DEVICE u32 ready(Stage stage) { return barrier({{ spare.ready_barriers.name }}, stage.index); }
 {% endif %}
 
 {% if tiling.multicast %}
@@ -41,19 +43,20 @@ struct OrderBarrier {
 // One thread runs this.
 DEVICE void init_barriers() {
   for (u32 stage = 0; stage < STAGES; ++stage) {
-    ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather else " + 32" if memory.scales }});
+    ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather else " + %d" % spare.full_arrivals if spare and spare.full_arrivals }});
     ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS - 1));
-{% if design.transposing_warps %}
-    ptx::init_barrier(barrier(TRANSPOSED_BARRIERS, stage), TRANSPOSING_WARPS);
+{% if spare and spare.ready_barriers %}
+    ptx::init_barrier(barrier({{ spare.ready_barriers.name }}, stage), SPARE_WARPS);
 {% endif %}
   }
 {% if tiling.teams > 1 %}
   for (u32 group = 0; group < 2; ++group) ptx::init_barrier(barrier(ORDER_BARRIERS, group), TILE_WARPS);
 {% endif %}
-{% if design.has_dispatcher %}
+{% if spare and spare.slot_barriers %}
   for (u32 slot = 0; slot < WORK_SLOTS; ++slot) {
-    ptx::init_barrier(barrier(POSTED_BARRIERS, slot), 1);
-    ptx::init_barrier(barrier(TAKEN_BARRIERS, slot), CONSUMER_WARPS + 1);
+{% for array, arrivals in spare.slot_barriers %}
+    ptx::init_barrier(barrier({{ array.name }}, slot), {{ arrivals }});
+{% endfor %}
   }
 {% endif %}
 {% if memory.in_buffers %}

@@ -142,7 +142,7 @@ class Pipeline {
     ptx::fence_async();  // cp.async writes through the generic proxy, and wgmma reads through the asynchronous one
   }
 {% else %}
-  DEVICE void wait(Stage stage) { ptx::wait({{ "transposed" if design.transposing_warps else "full" }}(stage), stage.parity); }
+  DEVICE void wait(Stage stage) { ptx::wait({{ "ready" if spare and spare.ready_barriers else "full" }}(stage), stage.parity); }
 {% endif %}
   DEVICE void issue_copies(int, int) {}
   DEVICE void release(Stage stage) {

@@ -47,7 +47,3 @@ class {{ "GroupSearch" if design.has_dispatcher else "Scheduler" }} {
     return take(args, work);
   }
 };
-{% if design.has_dispatcher %}
-
-{% include "cuda/scheduler/queue.cuh" %}
-{% endif %}

@@ -2,7 +2,7 @@
 struct alignas(16) Slot { int group, row, column, end; };
 
 // A search in the producer would hold up its loads. So this warp searches, a few tiles ahead of the others.
-DEVICE void dispatch(const Arguments& args) {
+DEVICE void dispatch(const Arguments& args, u32) {
   GroupSearch search;
   ptx::wait_for_previous_kernel();
   Work work{};

@@ -34,7 +34,7 @@ class ScaleCopier {
 };
 
 // A warp of the producer follows the Loader through the same K blocks, and adds their scales to each stage.
-DEVICE void copy_scales(const Arguments& args) {
+DEVICE void copy_scales(const Arguments& args, u32) {
   Scheduler scheduler;
   Stage stage;
   ptx::wait_for_previous_kernel();

@@ -5,7 +5,7 @@ DEVICE void transpose_tile(Stage stage, u32 warp) {
   constexpr u32 SQUARES = EXTENT / 32, CHUNKS = 32 / MMA_K;  // of an atom, and of a line
   if constexpr (Tile::K_MAJOR && !Tile::READ_ALONG_K) {
 #pragma unroll 1
-    for (u32 square = warp; square < SQUARES * (TILE_K / 32); square += TRANSPOSING_WARPS) {
+    for (u32 square = warp; square < SQUARES * (TILE_K / 32); square += SPARE_WARPS) {
       const u32 start = stage.address<Tile>() + tile_offset<Tile>(square % SQUARES * 32, square / SQUARES * 32);
       Chunk line[CHUNKS];
 #pragma unroll
@@ -30,9 +30,9 @@ DEVICE void transpose_stages(const Arguments& args, u32 warp) {
     for (int block = 0; block < work.blocks; ++block, stage.advance()) {
       ptx::wait(full(stage), stage.parity);
       transpose_tile<Left, TILE_ROWS>(stage, warp);
-      transpose_tile<Right, TILE_COLUMNS>(stage, TRANSPOSING_WARPS - 1 - warp);  // backwards, to even out the shares
+      transpose_tile<Right, TILE_COLUMNS>(stage, SPARE_WARPS - 1 - warp);  // backwards, to even out the shares
       ptx::fence_async();  // or the stage's next load could overtake these stores
       ptx::sync_warp();
-      if (lane() == 0) ptx::arrive(transposed(stage));
+      if (lane() == 0) ptx::arrive(ready(stage));
     }
 }
