@@ -36,6 +36,7 @@ class Formula:
         self._bodies = _UNFUSED if design.batch_invariant and self._compute != "int32" else {}
         self._integers = integer_parts(design.dtype, design.epilogue)
         self._reductions = design.epilogue.reductions
+        self._is_one_expression = design.epilogue.is_one_expression
         blocks = (Result(line.name) for line in design.epilogue.lines if line.extent.block)
         self._shared = set(blocks) if self._compute == "fp32" else set()  # divisors of many elements
         self.functions: dict[str, Function] = {}
@@ -63,6 +64,11 @@ class Formula:
                 self.stored[line.name] = "int", f"int({self._declare('clamp', True)}({result}, {limits}))"
             else:
                 self.stored[line.name] = "Value", f"Value({result})"
+
+    @property
+    def is_plain(self) -> bool:
+        """Says whether the formula is one expression, whose result is a `Value`."""
+        return self._is_one_expression and self.stored["out"][0] == "Value"
 
     def _name(self, node: Accumulator | Read | Result | Index | Reduce) -> str:
         match node:

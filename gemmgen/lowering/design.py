@@ -124,6 +124,10 @@ class Design:
         return "tma" if self.family.is_asynchronous or self.has_producer else "copy"
 
     @property
+    def has_cp_async(self) -> bool:
+        return "cp_async" in self.target.features
+
+    @property
     def load_widths(self) -> tuple[int, int]:
         """A is read in place if it is aligned to the first number of bytes, and B likewise to the second."""
         return self.load_bytes or DEFAULT_LOAD_BYTES

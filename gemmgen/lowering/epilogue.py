@@ -68,8 +68,22 @@ class EpiloguePlan:
         return [each for each in self.inputs if each.route == route]
 
     @property
+    def whole_reductions(self) -> list[Reduction]:
+        """Lists the reductions over whole rows, columns or products, which a finishing kernel completes."""
+        return [each for each in self.reductions if each.extent.is_whole]
+
+    @property
+    def block_results(self) -> list[EpilogueOutput]:
+        """Lists the outputs that have a value for each block."""
+        return [each for each in self.results if each.extent.block]
+
+    @property
+    def output_dtypes(self) -> list[str]:
+        return list(dict.fromkeys(each.dtype for each in self.outputs))
+
+    @property
     def widest(self) -> str:
-        return max((each.dtype for each in self.outputs), key=lambda dtype: DTYPES[dtype].size)
+        return max(self.output_dtypes, key=lambda dtype: DTYPES[dtype].size)
 
 
 def plan_epilogue(design: Design) -> EpiloguePlan:

@@ -124,7 +124,7 @@ def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     has_edge = k_major and is_regular and design.loader == "tma" and design.backend == "cuda"
     has_edge &= not is_gathered
     width = design.oriented(design.load_widths)[side]
-    is_held = width < NARROWEST_COPY or "cp_async" not in design.target.features
+    is_held = width < NARROWEST_COPY or not design.has_cp_async
     return OperandTile(
         k_major,
         is_swizzled,

@@ -13,6 +13,7 @@ from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
 from gemmgen.lowering.roles import WarpRole, warp_roles
 from gemmgen.lowering.scaling import ThreadScales, block_scales
+from gemmgen.lowering.sides import Sides, plan_sides
 from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
 from gemmgen.lowering.weights import WeightTile
 from gemmgen.manifest.format import COUNTER_BYTES
@@ -80,13 +81,45 @@ class Plan:
     def warp_roles(self) -> list[WarpRole]:
         return warp_roles(self.design, self.structure.tiling, self.structure.memory.spare_role)
 
+    @property
+    def scheduler_template(self) -> str:
+        """Names a template in templates/cuda/scheduler. Balanced tiles differ only in where they lie."""
+        if self.design.grouped:
+            return "grouped" if self.design.cuts_rows else "sorted"
+        scheduler = self.structure.tiling.scheduler
+        return "persistent" if scheduler == "balanced" else scheduler
+
+    @cached_property
+    def sides(self) -> Sides:
+        return plan_sides(self.design, self.structure.memory)
+
     @cached_property
     def main_loop(self) -> MainLoop:
         return self.design.family.main_loop(self.design, self.structure.tiling)
 
+    @property
+    def mma_registers(self) -> int:
+        """Counts the registers in which a thread gets one fragment's results from the MMAs."""
+        return self.structure.tiling.fragment_values // self.design.arithmetic.packing
+
     @cached_property
     def scales(self) -> ThreadScales | None:
         return block_scales(self.design, self.structure.tiling)
+
+    @property
+    def stages_scales(self) -> bool:
+        """Says whether block scales reach the consumers through the stages."""
+        return self.structure.memory.scales is not None
+
+    @property
+    def fetches_scales(self) -> bool:
+        """Says whether the consumers fetch block scales from global memory themselves."""
+        return bool(self.design.scaling) and not self.stages_scales
+
+    @property
+    def uses_cp_async(self) -> bool:
+        design = self.design
+        return design.has_cp_async and (design.loader == "copy" or bool(design.gather) or self.stages_scales)
 
     @cached_property
     def parts_in_flight(self) -> int:
@@ -113,6 +146,11 @@ class Plan:
     @cached_property
     def block_tables(self) -> list[reductions.BlockTable]:
         return reductions.block_tables(self.design, self.structure.tiling)
+
+    @property
+    def block_step(self) -> int:
+        """A thread's values for the blocks can change only at multiples of this many columns."""
+        return min(table.step for table in self.block_tables)
 
     @cached_property
     def finishers(self) -> list[finishing.Finisher]:

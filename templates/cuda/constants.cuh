@@ -2,7 +2,7 @@ constexpr int ARCH = {{ design.target.capability | join }};
 constexpr bool STARTS_EARLY = {{ design.starts_early | lower }};  // programmatic dependent launch, as the manifest asks for it
 constexpr int TILE_K = {{ design.tile[2] }}, STAGES = {{ design.stages }};
 constexpr int STORED_K = {{ design.stored_depth }};  // elements along K in a stage{{ ": each number is three terms, which take turns by MMA_K" if arithmetic.planes > 1 }}
-constexpr int NARROWEST = {{ tiling.widths[-1] }}, WIDTH_STEP = {{ tiling.widths.step | abs }};  // the widths that tiles are cut to, to fill a wave
+constexpr int NARROWEST = {{ tiling.widths[-1] }}, WIDTH_STEP = {{ tiling.width_step }};  // the widths that tiles are cut to, to fill a wave
 constexpr int CLUSTER_DOWN = {{ tiling.cluster_down }}, CLUSTER_ACROSS = {{ tiling.cluster_across }}, CLUSTER_SIZE = {{ tiling.cluster_size }};
 constexpr int CLUSTER_K = {{ tiling.cluster_k }};  // blocks that take a slice of K each
 constexpr int RASTER_GROUP = {{ tiling.raster_group }};  // rows of cluster tiles that are walked together
@@ -21,7 +21,7 @@ constexpr int PRODUCER_REGISTERS = {{ registers.producer or 0 }}, CONSUMER_REGIS
 constexpr int STRIP_ROWS = {{ weight.strip_rows }}, CODE_BITS = {{ weight.quantization.weight_format.bits }}, RECORD_BYTES = {{ weight.quantization.record_bytes }};
 constexpr int SHRINKAGE = {{ weight.shrinkage }};  // the decoded weights are too small by this power of two
 struct Left {
-  static constexpr unsigned RING = {{ memory.rings[0] }}, BYTES = {{ weight.bytes }}{{ ", RUN = %d" % weight.run if gated }};
+  static constexpr unsigned RING = {{ sides.left.ring }}, BYTES = {{ weight.bytes }}{{ ", RUN = %d" % weight.run if gated }};
   static constexpr int STRIPS = {{ weight.strips }}, BOX_STRIPS = {{ weight.box_strips }}, SLICES = {{ weight.slices }}, RECORDS = {{ weight.records }};
   static constexpr int CODE_LINE = {{ weight.code_line }}, RECORD_LINE = {{ weight.record_line }}, RECORD_BOX = {{ weight.record_box }};  // bytes
 {% if design.loader == "tma" %}
@@ -36,12 +36,13 @@ struct Left {
 
 {% endif %}
 // In a stage, {{ "the other" if weight else "an" }} operand's tile is a row of swizzle atoms{{ ". TMA loads each atom as one or more boxes" if design.loader == "tma" }}.
-{% for name, tile in (("Left", memory.left), ("Right", memory.right)) if tile is not sameas weight %}
-struct {{ name }} {
-  static constexpr unsigned RING = {{ memory.rings[name == "Right"] }};
+{% for side in sides.both if not side.is_weight %}
+{% set tile = side.tile %}
+struct {{ side.struct }} {
+  static constexpr unsigned RING = {{ side.ring }};
   static constexpr bool K_MAJOR = {{ tile.k_major | lower }}{{ ", SWIZZLED = " ~ tile.is_swizzled | lower if tile.is_gathered or (design.transposes_left and not tile.k_major) or not family.is_asynchronous }}{{ ", HAS_EDGE_MAP = " ~ tile.has_edge | lower if design.loader == "tma" and not tile.is_gathered }};
 {% if not family.uses_tensor_cores %}
-  static constexpr bool READ_ALONG_K = {{ (tile.k_major and not design.transposed[name == "Right"]) | lower }};
+  static constexpr bool READ_ALONG_K = {{ (tile.k_major and not side.is_transposed) | lower }};
 {% endif %}
   static constexpr int LINE_BYTES = {{ tile.line_bytes }}, ATOM_BYTES = {{ tile.atom_bytes }}, BYTES = {{ tile.bytes }};
 {% if design.loader == "tma" and not tile.is_gathered %}
@@ -58,7 +59,7 @@ struct {{ name }} {
 constexpr int WARPS_DOWN = {{ tiling.warps_down }}, WARP_COLUMNS = {{ tiling.warp_columns }}, FRAGMENTS = {{ tiling.fragments }};
 constexpr int MICROTILE_ROWS = {{ tiling.microtile.rows }}, MICROTILE_COLUMNS = {{ tiling.microtile.columns }}, MMA_K = {{ arithmetic.depth }};
 constexpr int MICROTILE_HIGH = {{ tiling.microtile.high }}, MICROTILE_WIDE = {{ tiling.microtile.wide }}, MICROTILE_VALUES = {{ tiling.microtile.values }};  // of each thread
-constexpr int FRAGMENT_VALUES = {{ tiling.fragment_values }}, MMA_REGISTERS = {{ tiling.fragment_values // arithmetic.packing }};  // of each thread
+constexpr int FRAGMENT_VALUES = {{ tiling.fragment_values }}, MMA_REGISTERS = {{ plan.mma_registers }};  // of each thread
 constexpr int PROMOTION_K = {{ arithmetic.promotion or 0 }}, SUMS_IN_FLIGHT = {{ main_loop.short_sums }};
 
 {% if main_loop.decoded_steps %}
@@ -70,7 +71,7 @@ constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K wh
 constexpr int SCALE_ROWS = {{ scales.row_block }}, SCALE_COLUMNS = {{ scales.column_block }}, SCALE_K = {{ scales.k_block }};
 constexpr int ROW_SCALES = {{ scales.rows }}, COLUMN_SCALES = {{ scales.columns }}, SCALE_DEPTHS = {{ scales.depths }};
 constexpr int SCALE_STEP = {{ scales.column_step }};  // columns of a warp that are sure to share a scale
-{% if memory.scales %}
+{% if plan.stages_scales %}
 
 // A stage holds a scale for each row of the tile, and then one for every SCALE_STEP columns.
 struct ScaleTile {

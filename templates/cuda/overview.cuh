@@ -8,8 +8,9 @@
 //
 // Its {{ plan.shared_bytes }} bytes of shared memory are laid out at these offsets:
 //
-{{ row(memory.rings[0], "the ring of Left: %d x %d bytes" % (design.stages, memory.left.bytes)) }}
-{{ row(memory.rings[1], "the ring of Right: %d x %d bytes" % (design.stages, memory.right.bytes)) }}
+{% for side in sides.both %}
+{{ row(side.ring, "the ring of %s: %d x %d bytes" % (side.struct, design.stages, side.tile.bytes)) }}
+{% endfor %}
 {% for each in memory.allocations %}
 {{ row(memory.offsets[each.name], each.purpose) }}
 {% endfor %}

@@ -9,11 +9,11 @@
 {%- endif %}
 {%- endmacro %}
 {% macro wait_for_stage() %}
-{% if scales and not memory.scales %}
+{% if plan.fetches_scales %}
 acc.scales.advance();  // before the wait, or ptxas would sink the loads to the end of the block
 {% endif %}
 pipeline.wait(stage);
-{% if memory.scales %}
+{% if plan.stages_scales %}
 acc.next_scales.read(stage, warp);
 {% endif %}
 {% endmacro %}
@@ -46,12 +46,14 @@ DEVICE void {{ spare.function }}(const Arguments& args, u32 warp);
 template <class Scheduler, class Pipeline, class Accumulator, class Epilogue>
 DEVICE void consume(const Arguments& args, Warp warp);
 
-{% set declarations %}{% for each in plan.parameters %}{{ declaration(each, "const __grid_constant__ TensorMap") }};{% endfor %}{% endset %}
-{% set values %}{% for each in plan.parameters %}{{ "&" if each.parameter.type == "tensor_map" }}{{ each.parameter.name }} {% endfor %}{% endset %}
 extern "C" __global__ void __launch_bounds__(THREADS, {{ registers.blocks }}) {{ plan.symbol }}(
-{{ declarations.split(";")[:-1] | listed(4) }}) {
+{{ parameter_list(plan.parameters) }}) {
   const Arguments args{
-{{ values.split() | listed(6) }}};
+{% call comma_separated(6) %}
+{% for each in plan.parameters %}
+{{ "&" if each.parameter.type == "tensor_map" }}{{ each.parameter.name }}
+{% endfor %}
+{% endcall %}};
 {% if design.loader == "tma" %}
   take_roles<Loader>(args);
 }
@@ -134,9 +136,10 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% if tiling.teams > 1 %}
   OrderBarrier order(warp.index / TILE_WARPS);
 {% endif %}
-{% for output in epilogue.outputs[:1] if design.stores_by_tma %}
+{% if design.stores_by_tma and epilogue.outputs %}
+{% set output = epilogue.outputs[0] %}
   if (args.{{ output.prefix }}_aligned && warp.index == 0 && lane() == 0) ptx::prefetch_map(args.{{ output.prefix }}_map);
-{% endfor %}
+{% endif %}
   ptx::wait_for_previous_kernel();
   Pipeline pipeline(args, warp.index);
 
@@ -159,7 +162,7 @@ DEVICE void consume(const Arguments& args, Warp warp) {
 {% elif vectors or matrices %}
     epilogue.fetch_operands(work);
 {% endif %}
-    Accumulator acc{{ "({args, work, warp})" if scales and not memory.scales else "(args)" if design.lanes_share_k }};
+    Accumulator acc{{ "({args, work, warp})" if plan.fetches_scales else "(args)" if design.lanes_share_k }};
 {% if weight and weight.scales_sums %}
     const typename Accumulator::SumScales sum_scales(args, work, warp);
 {% endif %}

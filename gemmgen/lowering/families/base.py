@@ -45,6 +45,11 @@ class MainLoop:
         """Says whether a stage is released only once the next K block's MMAs have started."""
         return self.overlaps_blocks or self.releases_late
 
+    @property
+    def releases_between_mmas(self) -> bool:
+        """Says whether that release comes after the first of the next K block's MMAs, and not the last."""
+        return self.releases_late or (self.overlaps_blocks and self.decoded_steps > 0)
+
 
 class Family(ABC):
     name: str  # also names its templates, in templates/cuda/mma and templates/cuda/ptx

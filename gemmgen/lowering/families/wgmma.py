@@ -1,7 +1,7 @@
 """Hopper's wgmma: a warpgroup multiplies 64 rows by up to 256 columns, straight from shared memory."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from gemmgen.language.messages import Objections
 from gemmgen.language.schedule import Schedule, Types
@@ -9,7 +9,15 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import base
 from gemmgen.lowering.registers import GRANULE
 from gemmgen.lowering.scaling import can_stage_scales
-from gemmgen.lowering.tiling import FRAGMENT_ROWS, GROUP_WARPS, MICROTILE_COLUMNS, MMA_ROWS, Tiling, ceil_div
+from gemmgen.lowering.tiling import (
+    FRAGMENT_ROWS,
+    GROUP_WARPS,
+    MICROTILE_COLUMNS,
+    MMA_ROWS,
+    WARP,
+    Tiling,
+    ceil_div,
+)
 from gemmgen.lowering.weights import FRAGMENT_REGISTERS, weight_tile
 from gemmgen.targets import Target
 
@@ -19,6 +27,17 @@ _SHORT_SUM_REGISTERS = 64
 _FEW_SUMS, _MANY_SUMS = 32, 128  # of a thread
 # Warpgroups along the MMA's rows and columns, in order of preference.
 _GROUPS = ((2, 1), (3, 1), (1, 1), (1, 2), (2, 2), (4, 1), (1, 3), (1, 4))
+
+
+@dataclass(frozen=True)
+class AsmOperands:
+    """Numbers the operands of the inline PTX for a wgmma that is `columns` wide."""
+
+    columns: int
+    sums: range
+    left: range  # a descriptor, or the registers that hold a fragment
+    right: int
+    add: int  # the flag that keeps the earlier sums
 
 
 class Wgmma(base.Family):
@@ -81,6 +100,16 @@ class Wgmma(base.Family):
         looks_ahead = gains and design.stages > 2
         releases_late = looks_ahead and bool(design.scaling)
         return base.MainLoop(short_sums=together, looks_ahead=looks_ahead, releases_late=releases_late)
+
+    def asm_operands(self, design: Design, tiling: Tiling) -> list[AsmOperands]:
+        """Lists them for each width of instruction that the kernel holds."""
+        left_count = FRAGMENT_REGISTERS if self.main_loop(design, tiling).decoded_steps else 1
+        found = []
+        for columns in tiling.widths:
+            sums = range(FRAGMENT_ROWS * columns // WARP // design.arithmetic.packing)
+            left = range(sums.stop, sums.stop + left_count)
+            found.append(AsmOperands(columns, sums, left, right=left.stop, add=left.stop + 1))
+        return found
 
     def registers(self, design: Design, tiling: Tiling) -> tuple[int, int]:
         if design.quantization or design.transposes_left:

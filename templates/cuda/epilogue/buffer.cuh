@@ -20,7 +20,7 @@ struct Buffer {
 // A thread's share of a finished subtile, rounded to the output type.
 template <typename T>
 struct Packed;
-{% for out in epilogue.outputs | map(attribute="dtype") | unique %}
+{% for out in epilogue.output_dtypes %}
 
 template <>
 struct Packed<{{ out }}> {

@@ -1,52 +1,6 @@
-{# The offset of an operand's first element for a work item. The half for `up` follows that for `gate`. #}
-{% macro start(input) -%}
-{{ ["work.batch * args.batch_stride_of_" ~ input.name if input.batched,
-    "args.%s * args.step_of_%s" % ("rows" if design.swap_ab else "columns", input.name) if input.is_up] | select | join(" + ") or 0 }}
-{%- endmacro %}
-{# Its strides from one of the MMA's rows to the next, and from one of its columns. #}
-{% macro steps(input) -%}
-{% set ld, step = "args.ld_of_" ~ input.name, "args.step_of_" ~ input.name %}
-{{ design.oriented({"row": (step, 0), "matrix": (ld, step) if design.layout.out == "row" else (step, ld)}.get(input.kind, (0, step))) | join(", ") }}
-{%- endmacro %}
-{% set block_step = plan.block_tables | map(attribute="step") | min if plan.block_tables %}
-{# Applies the formula to one microtile, and calls its caller for each `results`. The first `known` tables are written. #}
-{% macro evaluate(known) %}
-{% for vector in vectors %}
-const auto {{ vector.key }} = reader_{{ vector.key }}.read(fragment, column);
-{% endfor %}
-{% for matrix in matrices %}
-const auto of_{{ matrix.name }} = reader_of_{{ matrix.name }}.read(in_slot(subtile), microtile * MICROTILE_COLUMNS);
-{% endfor %}
-{% for array in epilogue.routed("direct") %}
-const auto {{ array.key }} = read_microtile(
-    args, args.data_of_{{ array.name }}, {{ start(array) }}, {{ steps(array) }},
-    work.row + warp.out_row(fragment), work.column + warp.out_column() + column);
-{% endfor %}
-{% if plan.block_tables and not design.swap_ab %}
-const bool starts_block = column % {{ block_step }} == 0;
-{% endif %}
-#pragma unroll
-for (int i = 0; i < MICROTILE_VALUES; ++i) {
-  const int own = column / MICROTILE_COLUMNS * MICROTILE_VALUES + i;
-{% if design.epilogue.position_lines or design.epilogue.blocks %}
-  [[maybe_unused]] const int {{ design.oriented("mn")[0] }} = work.row + warp.out_row(fragment) + microtile_row(i);
-  [[maybe_unused]] const int {{ design.oriented("mn")[1] }} = work.column + warp.out_column() + column + microtile_column(i);
-{% endif %}
-{% set arguments %}
-acc.fragments[fragment][own]
-{%- if gated %};acc.fragments{{ "[fragment + OUT_FRAGMENTS][own]" if design.swap_ab else "[fragment][own + FRAGMENT_VALUES / 2]" }}{% endif %}
-{%- for input in epilogue.inputs %};{{ "args.value_" ~ input.key if input.route == "scalar" else input.key ~ ".values[i]" }}{% endfor %}
-{{- ";m;n" if design.epilogue.position_lines }}
-{%- for table in plan.block_tables %};{{ "Table%d::read(warp, fragment, column, i)" % table.reduction.number if loop.index0 < known else 0 }}{% endfor %}
-{{- ";shared_by[%s];%s" % (("i % MICROTILE_WIDE", "i < MICROTILE_WIDE") if design.swap_ab else ("i / MICROTILE_WIDE", "starts_block && i % MICROTILE_WIDE == 0")) if plan.block_tables }}
-{{- ";kept[fragment][own];" ~ ("false" if known else "true") if epilogue.kept_line }}
-{% endset %}
-  const auto results = formula({{ arguments.strip().split(";") | listed(6, 84) | trim }});
-{{ caller() }}}
-{%- endmacro %}
-{% set outputs, further = epilogue.outputs, epilogue.outputs[1:] %}
-{% set whole = epilogue.reductions | selectattr("extent.is_whole") | list %}
-{% set block_outputs = epilogue.results | selectattr("extent.block") | list %}
+{% from "cuda/epilogue/evaluation.cuh.j2" import start, evaluate with context %}
+{% set outputs, further, whole = epilogue.outputs, epilogue.outputs[1:], epilogue.whole_reductions %}
+{% set each_m, each_n = design.oriented(("EACH_ROW", "EACH_COLUMN")) %}
 {% include "cuda/epilogue/formula.cuh" %}
 
 // Applies the formula to a warp's sums, one subtile at a time, and hands the results to the Writer.
@@ -63,7 +17,7 @@ class Epilogue {
   PerElement<{{ matrix.dtype }}, STAGING_OF_{{ matrix.name }}> reader_of_{{ matrix.name }};
 {% endfor %}
 {% for each in whole %}
-  Partials<{{ reducer(each) }}, {{ {"row": design.oriented(("EACH_ROW", "EACH_COLUMN"))[0], "column": design.oriented(("EACH_ROW", "EACH_COLUMN"))[1]}.get(each.extent.kind, "ONE_VALUE") }}> partials_{{ each.number }};
+  Partials<{{ reducer(each) }}, {{ {"row": each_m, "column": each_n, "single": "ONE_VALUE"}[each.extent.kind] }}> partials_{{ each.number }};
 {% endfor %}
 {% for table in plan.block_tables %}
   using Table{{ table.reduction.number }} = BlockTable<{{ reducer(table.reduction) }}, {{ table.reduction.extent.block }}, {{ table.part }}, {{ table.parts }}, {{ table.height }}, {{ table.name }}>;
@@ -98,58 +52,10 @@ class Epilogue {
     ptx::arrive_expecting(barrier(IN_BARRIERS, in_slot(subtile)), bytes);
   }
 
-  DEVICE bool is_result(const Work& work, int fragment, int m, int n) const {
-    const int m_end = {{ "work.end" if design.cuts_rows else "args.columns" if design.swap_ab else "args.rows" }}, n_end = args.{{ "rows" if design.swap_ab else "columns" }};
-    return warp.out_row(fragment) < OUT_ROWS && m < m_end && n < n_end{{ " && %s - work.column < work.width" % design.oriented("mn")[1] if tiling.scheduler == "balanced" }};
-  }
+{% if plan.block_tables %}
+{% include "cuda/epilogue/block_passes.cuh" %}
 
-  // Each reduction over blocks takes a pass of its own, before anything that uses its result.
-  DEVICE void reduce_blocks(const Sums& acc, const Work& work) {
-    sync_block_tables(warp);  // so that no warp still reads the last tile's
-{% for table in plan.block_tables %}
-{% set Table, known = "Table%d" % table.reduction.number, loop.index0 %}
-#pragma unroll
-    for (int fragment = 0; fragment < OUT_FRAGMENTS; ++fragment)
-#pragma unroll
-      for (int first = 0; first < OUT_WARP_COLUMNS; first += {{ Table }}::RUN) {
-        {{ Table }}::Terms terms{};
-#pragma unroll
-        for (int microtile = 0; microtile < {{ Table }}::RUN / MICROTILE_COLUMNS; ++microtile) {
-          const int column = first + microtile * MICROTILE_COLUMNS;
-          if (column >= OUT_WARP_COLUMNS) break;
-{% filter nested(10) %}
-{% call evaluate(known) %}
-  terms[microtile].values[i] = results.term_{{ table.reduction.number }};
-{% endcall %}
-{% endfilter %}
-
-        }
-        {{ Table }}::write(args, terms, work, warp, fragment, first);
-      }
-    sync_block_tables(warp);
-{% endfor %}
-{% if block_outputs %}
-
-    // The thread that has a block's first element stores the block's results.
-#pragma unroll
-    for (int fragment = 0; fragment < OUT_FRAGMENTS; ++fragment)
-#pragma unroll
-      for (int column = 0; column < OUT_WARP_COLUMNS; column += {{ "MICROTILE_COLUMNS" if design.swap_ab else block_step }}) {
-{% filter nested(8) %}
-{% call evaluate(plan.block_tables | length) %}
-  if ({{ "i >= MICROTILE_WIDE" if design.swap_ab else "i % MICROTILE_WIDE" }} || !is_result(work, fragment, m, n)) continue;
-{% for output in block_outputs %}
-  if (n % {{ output.extent.block }} == 0)
-    store_result(args.{{ output.pointer }} + work.batch * args.{{ output.prefix }}_batch_stride + m * args.{{ output.prefix }}_ld +
-                     n / {{ output.extent.block }} * args.{{ output.prefix }}_step, results.of_{{ output.name }});
-{% endfor %}
-{% endcall %}
-{% endfilter %}
-
-      }
 {% endif %}
-  }
-
   DEVICE void compute(const Sums& acc, const Work& work, int subtile{{ ", Packed<Output>& packed" if outputs }}) {
     const int fragment = subtile_fragment(subtile);
 {% for each in whole %}
@@ -169,9 +75,9 @@ class Epilogue {
       Microtile<{{ formula.stored[output.name][0] }}> result_{{ output.name }};
 {% endfor %}
 {% filter nested(6) %}
-{% call evaluate(plan.block_tables | length) %}
+{% call evaluate(plan.block_tables) %}
 {% for output in outputs %}
-  result_{{ output.name }}.values[i] = results{{ ".of_" ~ output.name if not is_plain }};
+  result_{{ output.name }}.values[i] = results{{ ".of_" ~ output.name if not formula.is_plain }};
 {% endfor %}
 {% for each in whole %}
   terms_{{ each.number }}[microtile].values[i] = results.term_{{ each.number }};

@@ -1,4 +1,4 @@
-{# So many rows of A make so many parts. #}
+{# In a group, every `m_rows` rows of A make one part, or as many as `m_times` multiplies that by. #}
 {% set m_rows, m_times = ("OUT_WARP_COLUMNS", "") if design.swap_ab else ("OUT_ROWS", " * %d" % tiling.out_warps_down) %}
 constexpr int FINISH_THREADS = {{ plan.finishers[0].threads }};
 
@@ -53,10 +53,9 @@ DEVICE int group_of(const Offsets& offsets, int row) {
 {% for finisher in plan.finishers %}
 {% set index = {"row": "m", "column": "n"}.get(finisher.kind, "index") %}
 {% set member = "group" if design.cuts_rows and finisher.kind == "row" else "batch" %}
-{% set declarations %}{% for each in finisher.parameters %}{{ declaration(each, "") }};{% endfor %}{% endset %}
 
 extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol }}(
-{{ declarations.split(";")[:-1] | listed(4) }}) {
+{{ parameter_list(finisher.parameters) }}) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 {% if design.cuts_rows %}
@@ -69,28 +68,34 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) {{ finisher.symbol 
   for (u64 block = ptx::block_index(); block < u64(across) * batches; block += ptx::block_count()) {
     const int batch = batches > 1 ? block / across : 0;
     const int {{ index }} = (block - u64(batch) * across) * width + (ptx::thread_index() & (width - 1));
-{% if design.cuts_rows and finisher.kind == "row" %}
-{% if finisher.inputs | selectattr("batched") | list %}
+{% if finisher.kind == "row" %}
+{% if design.cuts_rows and finisher.inputs | selectattr("batched") | list %}
     const int group = group_of(all, m);
 {% endif %}
-{% elif design.cuts_rows %}
+    const bool inside = m < {{ "end" if design.cuts_rows else "count" }};
+    const i64 first = i64(batch) * n_parts * count + m, parts = inside ? n_parts : 0;
+{% else %}
+{% if design.cuts_rows %}
     const int start = all.start_of(batch), end = larger(all.at(batch), start);
     const i64 m_first = (start / {{ m_rows }} + i64(batch)){{ m_times }};
     const i64 m_count = (end - start + {{ m_rows }} - 1) / {{ m_rows }}{{ m_times }};
-{% elif finisher.kind != "row" %}
+{% else %}
     const i64 m_first = i64(batch) * m_parts, m_count = m_parts;
 {% endif %}
-    const bool inside = {{ index }} < {{ "end" if design.cuts_rows and finisher.kind == "row" else "count" }};
-{% set first, parts = {"row": ("i64(batch) * n_parts * count + m", "n_parts"), "column": ("m_first * count + n", "m_count")}.get(finisher.kind, ("m_first * n_parts", "m_count * n_parts")) %}
-    const i64 first = {{ first }}, parts = inside ? {{ parts }} : 0;
+    const bool inside = {{ index }} < count;
+{% if finisher.kind == "column" %}
+    const i64 first = m_first * count + n, parts = inside ? m_count : 0;
+{% else %}
+    const i64 first = m_first * n_parts, parts = inside ? m_count * n_parts : 0;
+{% endif %}
+{% endif %}
 {% for each in finisher.reductions %}
     const auto reduced_{{ each.number }} = combine_parts<{{ reducer(each) }}>(partials_{{ each.number }}, first, count, parts, width_bits);
 {% endfor %}
     if (!inside || ptx::thread_index() >= width) continue;
 
 {% for input in finisher.inputs %}
-{% set offsets = [member ~ " * batch_stride_" ~ input.key if input.batched, index ~ " * step_" ~ input.key if input.kind != "single"] %}
-    const {{ parameter("in_" ~ input.name) }} = {{ "value_" ~ input.key if input.route == "scalar" else "widen(load_or_zero(data_%s, %s, true))" % (input.key, offsets | select | join(" + ") or 0) }};
+    const {{ parameter("in_" ~ input.name) }} = {{ read_element(input, member) }};
 {% endfor %}
 {% for line in finisher.lines %}
     {{ definition(line.name) }}

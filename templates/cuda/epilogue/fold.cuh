@@ -1,5 +1,4 @@
-{% set m_end = "work.end" if design.cuts_rows else "args.columns" if design.swap_ab else "args.rows" %}
-{% set row_end, column_end = design.oriented((m_end, "args.rows" if design.swap_ab else "args.columns")) %}
+{% set row_end, column_end = design.oriented((m_end(), n_end())) %}
 // A run of `width` columns of one fragment. So many of its rows and columns are results, if these are positive.
 struct Region {
   int row, column, width, rows, columns;

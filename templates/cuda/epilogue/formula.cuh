@@ -11,7 +11,7 @@ DEVICE {{ function.type }} op_{{ function.name }}({{ function.type }} {{ functio
 {% endif %}
 {% endfor %}
 {% set stored = design.epilogue.outputs | rejectattr("extent.is_whole") | map(attribute="name") | list %}
-{% if not is_plain %}
+{% if not formula.is_plain %}
 // For one element, these are the outputs' values{{ " and the terms that the reductions fold" if epilogue.reductions }}.
 struct Results {
 {% for name in stored %}
@@ -33,22 +33,42 @@ struct BlockValues {
 
 {% endif %}
 {% set parameters %}
-{{ parameter("gate") ~ ";" ~ parameter("up") if gated else parameter("acc") }}
-{%- for input in epilogue.inputs %};{{ parameter(("up_in_" if input.is_up else "in_") ~ input.name) }}{% endfor %}
-{{- ";int m;int n" if design.epilogue.position_lines }}
-{%- for table in plan.block_tables %};{{ "int" if table.reduction.gives_index else table.reduction.term }} reduced_{{ table.reduction.number }}{% endfor %}
-{{- ";BlockValues& block;bool starts_block" if plan.block_tables }}
-{{- ";Value& kept;bool is_first_pass" if epilogue.kept_line }}
+{% call comma_separated(4, 96) %}
+{% if gated %}
+{{ parameter("gate") }}
+{{ parameter("up") }}
+{% else %}
+{{ parameter("acc") }}
+{% endif %}
+{% for input in epilogue.inputs %}
+{{ parameter(("up_in_" if input.is_up else "in_") ~ input.name) }}
+{% endfor %}
+{% if design.epilogue.position_lines %}
+int m
+int n
+{% endif %}
+{% for table in plan.block_tables %}
+{{ "int" if table.reduction.gives_index else table.reduction.term }} reduced_{{ table.reduction.number }}
+{% endfor %}
+{% if plan.block_tables %}
+BlockValues& block
+bool starts_block
+{% endif %}
+{% if epilogue.kept_line %}
+Value& kept
+bool is_first_pass
+{% endif %}
+{% endcall %}
 {% endset %}
-DEVICE {{ "Value" if is_plain else "Results" }} formula({{ parameters.strip().split(";") | listed(4, 96) | trim }}) {
-{% if is_plain %}
+DEVICE {{ "Value" if formula.is_plain else "Results" }} formula({{ parameters | trim }}) {
+{% if formula.is_plain %}
   return {{ formula.texts["out"] }};
 {% else %}
 {% for line in design.epilogue.lines if not line.extent.is_whole %}
-{% set memory, is_new = ("block.of_" ~ line.name, "starts_block") if line.extent.block else ("kept", "is_first_pass") %}
+{% set holder, is_new = ("block.of_" ~ line.name, "starts_block") if line.extent.block else ("kept", "is_first_pass") %}
 {% if line.extent.block or line.name == epilogue.kept_line %}
-  if ({{ is_new }}) {{ memory }} = {{ formula.texts[line.name] }};
-  const {{ result_type(line.name) }} result_{{ line.name }} = {{ memory }};
+  if ({{ is_new }}) {{ holder }} = {{ formula.texts[line.name] }};
+  const {{ result_type(line.name) }} result_{{ line.name }} = {{ holder }};
 {% else %}
   {{ definition(line.name) }}
 {% endif %}

@@ -36,7 +36,7 @@ class Writer {
 {% endif %}
     ptx::sync_warp();
     slot = slot + 1 == OUT_BUFFERS ? 0 : slot + 1;
-{% if epilogue.outputs | map(attribute="dtype") | unique | list | length > 1 %}
+{% if epilogue.output_dtypes | length > 1 %}
     return Buffer<T>(OUT_STAGING, (warp.index * OUT_BUFFERS + slot) * (sizeof({{ epilogue.widest }}) / sizeof(T)));
 {% else %}
     return Buffer<T>(OUT_STAGING, warp.index * OUT_BUFFERS + slot);

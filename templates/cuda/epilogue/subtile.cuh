@@ -24,7 +24,7 @@ struct Microtile { V values[MICROTILE_VALUES]; };
 
 // The formula takes the elements of an array of T in this type.
 template <typename T>
-using Widened = {{ "decltype(widen(T{}))" if (design | formula).integers else "Value" }};
+using Widened = {{ "decltype(widen(T{}))" if formula.integers else "Value" }};
 
 template <typename T, typename V>
 DEVICE void store_result(T* address, V value) { ptx::store_global(address, narrow<T>(value, value).at[0]); }

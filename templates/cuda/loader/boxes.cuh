@@ -4,10 +4,10 @@ struct Source {
   int size, extent;
 };
 
-{% macro edge_map(side, tile) %}{{ "args.%s_edge_map" % side if tile.has_edge else "nullptr" }}{% endmacro %}
-{% for side, tile, size in (("left", memory.left, "rows"), ("right", memory.right, "columns")) if not tile.is_gathered and tile is not sameas weight %}
-DEVICE Source source_of(const Arguments& args, {{ side | capitalize }}) {
-  return {args.{{ side }}_map, {{ edge_map(side, tile) }}, args.{{ size }}, OUT_{{ size | upper }}};
+{% macro edge_map(side) %}{{ "args.%s_edge_map" % side.name if side.tile.has_edge else "nullptr" }}{% endmacro %}
+{% for side in sides.both if side.is_plain %}
+DEVICE Source source_of(const Arguments& args, {{ side.struct }}) {
+  return {args.{{ side.name }}_map, {{ edge_map(side) }}, args.{{ side.axis }}s, OUT_{{ side.axis | upper }}S};
 }
 {% endfor %}
 
@@ -56,8 +56,8 @@ class Boxes {
       if (is_short) start = source.size - edge_lines();
       else if (!Tile::HAS_EDGE_MAP && start >= source.size) start = 0;
       const TensorMap* map = is_short ? source.edge_map : source.map;
-{% if gated and not weight %}
-      if (Runs<Tile>::is_up(in_tile)) map = is_short ? {{ edge_map("up", memory.left if design.swap_ab else memory.right) }} : args.up_map;
+{% if sides.up %}
+      if (Runs<Tile>::is_up(in_tile)) map = is_short ? {{ edge_map(sides.up) }} : args.up_map;
 {% endif %}
       visit(atom * Tile::ATOM_BYTES + line * Tile::LINE_BYTES, map, Tile::K_MAJOR ? k : start,
             Tile::K_MAJOR ? start : k);

@@ -1,139 +1,5 @@
-{% set asynchronous = "cp_async" in design.target.features %}
-{% set sides = [("left", "Left", "row", memory.left), ("right", "Right", "column", memory.right)] %}
-{% set sides = sides + [("up",) + sides[0 if design.swap_ab else 1][1:]] if gated and not weight else sides %}
-{% set gathered = ("left" if design.gathers[0] else "right") if design.gather %}
-{% set special = ([gathered] if gathered else []) + (["left"] if weight else []) %}
-{% set copied = sides | rejectattr(0, "in", special) | rejectattr("3.is_held") | map(attribute=0) | list %}
 {% set pieces = {16: "Chunk", 8: "u64", 4: "u32", 2: "u16"} %}
-// An operand in global memory: `lines` lines of `length` elements. Strides count bytes.
-struct Source {
-  const u8* data;
-  i64 ld, batch_stride;
-  int length, lines;
-};
-
-// This thread's pieces of an operand's tile. Neighbouring threads take neighbouring pieces of a line.
-template <typename Tile, typename Piece{{ ", bool IS_UP = false" if gated }}>
-class Copier {
-  static constexpr int SIZE = sizeof(Input), PER_PIECE = sizeof(Piece) / SIZE;
-{% if gated %}
-  static constexpr u32 HALVES = Tile::RUN ? 2 : 1;  // each of which has a Copier
-  static constexpr u32 LINES = Tile::ATOM_BYTES / Tile::LINE_BYTES / (Tile::K_MAJOR ? HALVES : 1);
-  static constexpr u32 PIECES = Tile::BYTES / HALVES / LINES / sizeof(Piece);
-{% else %}
-  static constexpr u32 LINES = Tile::ATOM_BYTES / Tile::LINE_BYTES, PIECES = Tile::BYTES / LINES / sizeof(Piece);
-{% endif %}
-  static constexpr u32 ACROSS = PIECES < THREADS ? PIECES : THREADS, DOWN = THREADS / ACROSS;
-  static constexpr int PASSES_ACROSS = (PIECES + ACROSS - 1) / ACROSS, PASSES = PASSES_ACROSS * ((LINES + DOWN - 1) / DOWN);
-
-  const u8* first;
-  i64 ld;
-  int elements_left, lines_left;  // in the matrix, from the first piece on
-{% if design.cuts_k %}
-  int lines_before;  // the group's first
-{% endif %}
-{% if memory.held_tiles %}
-  Piece fetched[PASSES];
-{% endif %}
-
-  DEVICE static u32 thread() { return ptx::thread_index() % THREADS; }
-  DEVICE static int x_of(int pass) { return pass % PASSES_ACROSS * ACROSS * PER_PIECE; }
-  DEVICE static int y_of(int pass) { return pass / PASSES_ACROSS * DOWN; }
-
-  DEVICE static bool takes_part(int pass) {
-    return (THREADS % ACROSS == 0 || thread() < ACROSS * DOWN) &&
-           (LINES % DOWN == 0 || thread() / ACROSS + y_of(pass) < LINES) &&
-           (PIECES % ACROSS == 0 || thread() % ACROSS * PER_PIECE + x_of(pass) < PIECES * PER_PIECE);
-  }
-
-  DEVICE static Place<Tile> target(Stage stage, int pass) {
-    const u32 along = thread() % ACROSS * PER_PIECE, line = thread() / ACROSS;
-    const u32 position = Tile::K_MAJOR ? line : along, further = Tile::K_MAJOR ? y_of(pass) : x_of(pass);
-    const u32 k = Tile::K_MAJOR ? along : line, deeper = Tile::K_MAJOR ? x_of(pass) : y_of(pass);
-{% if gated %}
-    if constexpr (HALVES > 1) return {stage, Runs<Tile>::in_tile(position + further, IS_UP), k, 0, deeper};
-{% endif %}
-    return {stage, position, k, further, deeper};
-  }
-
-  DEVICE const u8* source(int pass) const { return first + y_of(pass) * ld + x_of(pass) * SIZE; }
-
-  DEVICE bool exists(int pass) const {
-    return {{ "y_of(pass) >= lines_before && " if design.cuts_k }}y_of(pass) < lines_left && x_of(pass) < elements_left;
-  }
-
-  DEVICE int bytes(int pass) const {
-    return exists(pass) ? (PER_PIECE > 1 ? smaller(elements_left - x_of(pass), PER_PIECE) : 1) * SIZE : 0;
-  }
-
- public:
-  // Prepares for the work's first K block.
-  DEVICE void aim(const Source& matrix, int position, const Work& work) {
-    const int k = work.first_block * STORED_K{{ " + work.start - work.padding" if design.cuts_k }};
-    const int x = (Tile::K_MAJOR ? k : position) + thread() % ACROSS * PER_PIECE;
-    const int y = (Tile::K_MAJOR ? position : k) + thread() / ACROSS;
-    first = matrix.data + work.batch * matrix.batch_stride + y * matrix.ld + i64(x) * SIZE;
-    ld = matrix.ld;
-    elements_left = matrix.length - x;
-    lines_left = work.blocks > 0 ? matrix.lines - y : 0;
-{% if design.cuts_k %}
-    lines_before = work.start - y;
-{% endif %}
-  }
-
-  DEVICE void advance() {
-    first += STORED_K * (Tile::K_MAJOR ? SIZE : ld);
-    (Tile::K_MAJOR ? elements_left : lines_left) -= STORED_K;
-{% if design.cuts_k %}
-    lines_before -= STORED_K;
-{% endif %}
-  }
-{% if asynchronous %}
-
-  // Says whether the matrix's lines end inside one of this thread's pieces.
-  DEVICE bool is_ragged() const {
-    if constexpr (PASSES_ACROSS == 1) return u32(elements_left) - 1 < PER_PIECE - 1;
-    return u32(elements_left) % (ACROSS * PER_PIECE) - 1 < PER_PIECE - 1 && u32(elements_left) < PIECES * PER_PIECE;
-  }
-
-  // A copy of part of a piece takes several times as many instructions, so only such threads use it.
-  DEVICE void start_ragged(Stage stage) const {
-    if (!is_ragged()) return;
-#pragma unroll(PASSES <= 4 ? PASSES : 1)
-    for (int pass = 0; pass < PASSES; ++pass) {
-      const auto [address, offset] = target(stage, pass);
-      if (takes_part(pass)) ptx::copy_piece<sizeof(Piece)>(address + offset, source(pass), bytes(pass));
-    }
-  }
-
-  // The other threads start one of `parts` shares of their copies. What lies outside the matrix becomes zero.
-  DEVICE void start(Stage stage, int part, int parts) const {
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      if (pass * parts / PASSES != part) continue;
-      const auto [address, offset] = target(stage, pass);
-      ptx::copy_or_clear_piece<sizeof(Piece)>(address + offset, source(pass), !exists(pass), takes_part(pass) && !is_ragged());
-    }
-  }
-{% endif %}
-{% if memory.held_tiles %}
-
-  // Without cp.async, the pieces wait in registers. What lies outside the matrix becomes zero.
-  DEVICE void fetch() {
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass)
-      if (takes_part(pass)) fetched[pass] = load_piece<Piece>(source(pass), bytes(pass));
-  }
-
-  DEVICE void land(Stage stage) const {
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      const auto [address, offset] = target(stage, pass);
-      if (takes_part(pass)) ptx::store_shared(address, fetched[pass], offset);
-    }
-  }
-{% endif %}
-};
+{% include "cuda/loader/copier.cuh" %}
 
 // Every thread helps to fill the ring, {{ "one K block at a time" if design.stages == 1 else "STAGES - 1 blocks ahead of the one it multiplies, and across tiles" }}.
 class Pipeline {
@@ -141,57 +7,61 @@ class Pipeline {
   Scheduler scheduler;
   Work work{};  // what is left of it
   Stage filling;
-{% for side, name, _, tile in sides %}
-  {{ "Gatherer" if side == gathered else "StripCopier" if side in special else "Copier<%s, %s%s>" % (name, pieces[tile.load_bytes], ", true" if side == "up" else "") }} {{ side }};
+{% for side in sides.by_threads %}
+{% if side.is_plain %}
+  Copier<{{ side.struct }}, {{ pieces[side.tile.load_bytes] }}{{ ", true" if side.name == "up" }}> {{ side.name }};
+{% else %}
+  {{ "StripCopier" if side.is_weight else "Gatherer" }} {{ side.name }};
+{% endif %}
 {% endfor %}
 
   // When nothing is left to load, zeros go to a stage that nobody will read.
   DEVICE void begin_block() {
     if (work.blocks <= 0) {
-      while (work.blocks <= 0 && scheduler.next(args, work)) {{ gathered ~ ".begin_tile(args, work);" if gathered else "{}" }}
+      while (work.blocks <= 0 && scheduler.next(args, work)) {{ sides.gathered.name ~ ".begin_tile(args, work);" if sides.gathered else "{}" }}
       if (work.blocks == 0) ptx::let_next_kernel_start();
-{% for side, _, position, _ in sides if side not in special %}
-      {{ side }}.aim({args.{{ side }}, args.{{ side }}_ld, args.{{ side }}_batch_stride, args.{{ side }}_length, args.{{ side }}_lines}, work.{{ position }}, work);
+{% for side in sides.by_threads if side.is_plain %}
+      {{ side.name }}.aim({args.{{ side.name }}, args.{{ side.name }}_ld, args.{{ side.name }}_batch_stride, args.{{ side.name }}_length, args.{{ side.name }}_lines}, work.{{ side.axis }}, work);
 {% endfor %}
     }
-{% for side in special %}
-    {{ side }}.aim(args, work);
+{% for side in (sides.gathered, sides.left if weight) if side %}
+    {{ side.name }}.aim(args, work);
 {% endfor %}
   }
 
-{% if copied %}
-  DEVICE bool is_ragged() const { return {% for side in copied %}{{ side }}.is_ragged(){{ " | " if not loop.last }}{% endfor %}; }
+{% if sides.by_cp_async %}
+  DEVICE bool is_ragged() const { return {{ sides.by_cp_async | join(".is_ragged() | ", attribute="name") }}.is_ragged(); }
 
   DEVICE void copy_ragged() {
     if (!is_ragged()) return;
-{% for side in copied %}
-    {{ side }}.start_ragged(filling);
+{% for side in sides.by_cp_async %}
+    {{ side.name }}.start_ragged(filling);
 {% endfor %}
   }
 
 {% endif %}
   DEVICE void copy(int part, int parts) {
-{% if copied and not main_loop.looks_ahead %}
+{% if sides.by_cp_async and not main_loop.looks_ahead %}
     if (part == 0) copy_ragged();
 {% endif %}
-{% for side, _, _, _ in sides %}
-{% if side in special or side in copied %}
-    {{ side }}.start(filling, part, parts);
+{% for side in sides.by_threads %}
+{% if side.is_plain and side.is_held %}
+    if (part == 0) {{ side.name }}.fetch();
 {% else %}
-    if (part == 0) {{ side }}.fetch();
+    {{ side.name }}.start(filling, part, parts);
 {% endif %}
 {% endfor %}
   }
 
   DEVICE void end_block() {
-{% if asynchronous %}
+{% if design.has_cp_async %}
     ptx::commit_copies();
 {% endif %}
-{% for side, _, _, tile in sides if tile in memory.held_tiles %}
-    {{ side }}.land(filling);
+{% for side in sides.by_threads if side.is_held %}
+    {{ side.name }}.land(filling);
 {% endfor %}
-{% for side, _, _, _ in sides if side not in special %}
-    {{ side }}.advance();
+{% for side in sides.by_threads if side.is_plain %}
+    {{ side.name }}.advance();
 {% endfor %}
     filling.advance();
     ++work.first_block;
@@ -206,7 +76,7 @@ class Pipeline {
     begin_block();
     copy(0, 1);
     end_block();
-{% if asynchronous %}
+{% if design.has_cp_async %}
     ptx::wait_for_copies<0>();
 {% endif %}
     ptx::sync_block();
@@ -256,7 +126,7 @@ class Pipeline {
   DEVICE void wait(Stage) {
     end_block();
     begin_block();
-{% if asynchronous %}
+{% if design.has_cp_async %}
     ptx::wait_for_copies<STAGES - 2>();
 {% endif %}
     ptx::sync_block();
@@ -264,7 +134,7 @@ class Pipeline {
   // The MMA calls this between its steps, so that the copies are issued while it is busy.
   DEVICE void issue_copies(int step, int steps) { copy(step, steps); }
   DEVICE void release(Stage) {}
-{% if asynchronous %}
+{% if design.has_cp_async %}
   DEVICE void close() {
     ptx::commit_copies();
     ptx::wait_for_copies<0>();

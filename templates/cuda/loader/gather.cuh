@@ -1,9 +1,8 @@
-{% set asynchronous = "cp_async" in design.target.features %}
-{% set tile, position = (memory.left, "work.row") if design.gathers[0] else (memory.right, "work.column") %}
+{% set tile, position = sides.gathered.tile, "work." ~ sides.gathered.axis %}
 // Copies the lines that the index names into a stage, and zeros for any that the source does not have. ACROSS
 // neighbouring lanes share each line, and take turns to hold the indices of their lines. Whole warps run this.
 class Gatherer {
-  using Tile = {{ "Left" if design.gathers[0] else "Right" }};
+  using Tile = {{ sides.gathered.struct }};
   using Index = {{ {"int32": "i32", "int64": "i64"}[design.index_dtype] }};
   static constexpr int SIZE = sizeof(Input), PER_CHUNK = sizeof(Chunk) / SIZE;
   static constexpr int LINES = Tile::ATOM_BYTES / Tile::LINE_BYTES, CHUNKS = Tile::BYTES / LINES / sizeof(Chunk);
@@ -24,7 +23,7 @@ class Gatherer {
   u32 ld, lines;
   int elements_left;
   bool is_whole;  // the source's lines do not end within this tile
-{% if not asynchronous %}
+{% if not design.has_cp_async %}
   Chunk fetched[PASSES_DOWN][PASSES_ACROSS];
 {% endif %}
 
@@ -54,7 +53,7 @@ class Gatherer {
         const int x = across * ACROSS * PER_CHUNK;
         const u8* const source = first + u64(line) * ld + x * SIZE;
         const int bytes = is_missing ? 0 : SIZE * (IS_WHOLE ? PER_CHUNK : larger(smaller(elements_left - x, PER_CHUNK), 0));
-{% if asynchronous %}
+{% if design.has_cp_async %}
         if constexpr (IS_WHOLE) ptx::copy_or_clear_piece<sizeof(Chunk)>(target, source, is_missing);
         else ptx::copy_piece<sizeof(Chunk)>(target, source, bytes);
 {% else %}
@@ -122,7 +121,7 @@ class Gatherer {
     if (is_whole) copy<true>(stage, part, parts);
     else copy<false>(stage, part, parts);
   }
-{% if not asynchronous %}
+{% if not design.has_cp_async %}
 
   DEVICE void land(Stage stage) {
 #pragma unroll

@@ -1,6 +1,3 @@
-{# The operands that come by TMA: the tile's position, this block among those that share it, and their distance. #}
-{% set sides = [("left", "row", "across", "CLUSTER_DOWN"), ("right", "column", "down", 1)] %}
-{% set sides = sides[1:] if design.gathers[0] else sides[:1] if design.gathers[1] else sides %}
 // Fills the ring, one K block at a time and across tiles. {{ "The producer's warps run it" if design.gather else "One warp runs it" if design.loading_warps else "One thread runs it" }}.
 class Loader {
   Scheduler scheduler;
@@ -52,17 +49,17 @@ class Loader {
   // Which tile comes first is not known until the previous kernel has ended.
   DEVICE void prefetch(const Arguments& args) {
     if (args.k_blocks == 0) return;  // and there are no maps
-{% for side, _, _, _ in sides %}
-    Boxes<{{ side | capitalize }}>(args, 0).prefetch_maps();
+{% for side in sides.by_tma %}
+    Boxes<{{ side.struct }}>(args, 0).prefetch_maps();
 {% endfor %}
   }
 {% else %}
   // Warms L2 while the previous kernel ends. L2 is coherent, so that kernel may still write these operands.
   DEVICE void prefetch(const Arguments& args) {
     if (!find_block(args)) return;
-{% for side, position, way, _ in sides %}
-    prefetch(Boxes<{{ side | capitalize }}>(args, work.{{ position }}), work.batch * args.{{ side }}_batched, rank_{{ way }}(), work.{{ way }},
-             args.tiles_{{ way }});
+{% for side in sides.by_tma %}
+    prefetch(Boxes<{{ side.struct }}>(args, work.{{ side.axis }}), work.batch * args.{{ side.name }}_batched, rank_{{ side.shared }}(), work.{{ side.shared }},
+             args.tiles_{{ side.shared }});
 {% endfor %}
   }
 {% endif %}
@@ -86,10 +83,10 @@ class Loader {
     while (next.blocks == 0 && scheduler.next(args, next)) {}
     gatherer.look_ahead(args, next, next.first_block);
 {% endif %}
-{% for side, position, _, _ in sides %}
-    const Boxes<{{ side | capitalize }}> {{ side }}(args, work.{{ position }});
+{% for side in sides.by_tma %}
+    const Boxes<{{ side.struct }}> {{ side.name }}(args, work.{{ side.axis }});
 {% endfor %}
-    const u32 bytes = {{ sides | map("first") | join(".bytes() + ") }}.bytes();  // the boxes that peers send count too
+    const u32 bytes = {{ sides.by_tma | join(".bytes() + ", attribute="name") }}.bytes();  // the boxes that peers send count too
 #pragma unroll 1
     for ({{ "const int kept = WHOLE_TILE ? 0 : work.blocks - 1" if not design.gather }}; work.blocks > kept; --work.blocks, ++work.first_block) {
 {% if design.gather %}
@@ -98,8 +95,8 @@ class Loader {
       ptx::{{ "wait_for_peers" if tiling.multicast else "wait" }}(empty(stage), stage.parity ^ 1);
 {% set issue %}
 ptx::arrive_expecting(full(stage), bytes);
-{% for side, _, way, step in sides %}
-fetch({{ side }}, {{ "work.start" if design.cuts_k else "work.batch * args.%s_batched" % side }}, rank_{{ way }}(), {{ step }});
+{% for side in sides.by_tma %}
+fetch({{ side.name }}, {{ "work.start" if design.cuts_k else "work.batch * args.%s_batched" % side.name }}, rank_{{ side.shared }}(), {{ "CLUSTER_DOWN" if side.shared == "across" else 1 }});
 {% endfor %}
 {% endset %}
 {% if design.loading_warps %}

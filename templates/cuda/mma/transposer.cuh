@@ -5,7 +5,7 @@ class Transposer {
 
  public:
   DEVICE Transposer(Stage stage, Warp warp) : tile(stage.address<Left>()) {
-{% if tiling.rows < tiling.warps_down * tiling.microtile.rows %}
+{% if tiling.rows < tiling.covered_rows %}
     const u32 row = smaller(warp.row(0), {{ tiling.rows }} - MICROTILE_ROWS);  // rows past the tile are never stored
 {% else %}
     const u32 row = warp.row(0);

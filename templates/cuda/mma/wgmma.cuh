@@ -1,4 +1,11 @@
-{% set releases = main_loop.decoded_steps and main_loop.overlaps_blocks %}
+{# If `issue` itself waits for the next stage or releases the previous one, it must know whether there is one. #}
+{% macro pipeline_arguments(pipeline, has_next, has_previous) -%}
+{{ ", " ~ pipeline if main_loop.looks_ahead or main_loop.releases_between_mmas }}
+{{- ", " ~ has_next if main_loop.looks_ahead }}
+{{- ", " ~ has_previous if main_loop.releases_between_mmas }}
+{%- endmacro %}
+{% set pipeline_parameters = pipeline_arguments("Pipeline& pipeline", "bool has_next", "bool has_previous") %}
+{% set passed_on = pipeline_arguments("pipeline", "has_next", "has_previous") %}
 // A matrix descriptor tells wgmma where an operand lies. Its addresses and strides count 16 bytes.
 template <typename Tile>
 struct Descriptor {
@@ -40,10 +47,10 @@ class Accumulator : public MmaSums {
   }
 
   template <int COLUMNS>
-  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_next" if main_loop.looks_ahead }}{{ ", bool has_previous" if main_loop.releases_late }}) {
+  DEVICE void issue(Stage stage, Warp warp{{ pipeline_parameters }}) {
     const Descriptor<Left> left(stage, warp.group_row());
     const Descriptor<Right> right(stage, warp.column());
-{% if memory.scales %}
+{% if plan.stages_scales %}
     const Scales scales = next_scales;
 {% endif %}
 #pragma unroll
@@ -54,21 +61,21 @@ class Accumulator : public MmaSums {
       for (int slot = 0; slot < SUMS_IN_FLIGHT; ++slot)
         start_short_sum<COLUMNS>(recent[slot], first + slot, left, right);
       ptx::mma_commit();
-{% if scales and not memory.scales %}
+{% if plan.fetches_scales %}
       if (first == 0) scales.spread();
 {% endif %}
-{% if main_loop.releases_late %}
+{% if main_loop.releases_between_mmas %}
       if (first == 0 && has_previous) pipeline.release(previous);
 {% endif %}
 {% if main_loop.looks_ahead %}
       if (first + SUMS_IN_FLIGHT == SHORT_SUMS) {  // the next block's wait, while the tensor cores are busy
-{% if scales and not memory.scales %}
+{% if plan.fetches_scales %}
         scales.advance();
 {% endif %}
         Stage next = stage;
         next.advance();
         if (has_next) pipeline.wait(next);
-{% if memory.scales %}
+{% if plan.stages_scales %}
         next_scales.read(has_next ? next : stage, warp);
 {% endif %}
       }
@@ -96,11 +103,11 @@ class Accumulator : public MmaSums {
 
   // {{ "Decodes the weights" if weight else "Loads the left operand" }} for a few MMAs and starts those, as one group, until the K block is done.
   template <int COLUMNS{{ ", bool SMALL_SCALES = true" if folds }}>
-  DEVICE void issue(Stage stage, Warp warp{{ ", Pipeline& pipeline, bool has_previous" if main_loop.overlaps_blocks }}) {
+  DEVICE void issue(Stage stage, Warp warp{{ pipeline_parameters }}) {
     {{ source | capitalize }} {{ source }}(stage, warp);
 {% if folds %}
     if constexpr (SMALL_SCALES)
-      if (!Weights::has_only_small_scales(stage, warp)) return issue<COLUMNS, false>(stage, warp{{ ", pipeline, has_previous" if releases }});
+      if (!Weights::has_only_small_scales(stage, warp)) return issue<COLUMNS, false>(stage, warp{{ passed_on }});
     weights.expect_scales(SMALL_SCALES);
 {% endif %}
     const Descriptor<Right> right(stage, warp.column());
@@ -122,7 +129,7 @@ class Accumulator : public MmaSums {
           ptx::mma<COLUMNS>(results(fragment), decoded[batch % 2][step][fragment], right.at(0, (first + step) * MMA_K));
       ptx::mma_commit();
       ptx::mma_wait<1>();
-{% if main_loop.overlaps_blocks %}
+{% if main_loop.releases_between_mmas %}
       if (batch == 0 && has_previous) pipeline.release(previous);
 {% endif %}
     }
@@ -154,9 +161,9 @@ class Accumulator : public MmaSums {
 
   // Uses the narrowest instruction that covers the width.
   template <int COLUMNS>
-  DEVICE void issue(Stage stage, Warp warp, int width{{ ", Pipeline& pipeline, bool has_previous" if releases }}) {
-    if (COLUMNS == NARROWEST || width >= COLUMNS) issue<COLUMNS>(stage, warp{{ ", pipeline, has_previous" if releases }});
-    else if constexpr (COLUMNS > NARROWEST) issue<COLUMNS - WIDTH_STEP>(stage, warp, width{{ ", pipeline, has_previous" if releases }});
+  DEVICE void issue(Stage stage, Warp warp, int width{{ pipeline_parameters }}) {
+    if (COLUMNS == NARROWEST || width >= COLUMNS) issue<COLUMNS>(stage, warp{{ passed_on }});
+    else if constexpr (COLUMNS > NARROWEST) issue<COLUMNS - WIDTH_STEP>(stage, warp, width{{ passed_on }});
   }
 {% endif %}
 {% if main_loop.releases_previous %}
@@ -172,7 +179,7 @@ class Accumulator : public MmaSums {
 {% if not arithmetic.promotion %}
   DEVICE Accumulator() { pin_results(); }
 
-{% elif memory.scales %}
+{% elif plan.stages_scales %}
   Scales next_scales;  // read a K block early, or ptxas would wait for them between two MMAs
 
 {% elif scales %}
@@ -182,9 +189,9 @@ class Accumulator : public MmaSums {
 
 {% endif %}
   DEVICE void multiply(Pipeline& pipeline, Stage stage, Warp warp, const Work& work, int block) {
-    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ ", pipeline, block + 1 < work.blocks" if main_loop.looks_ahead }}{{ ", block > 0" if main_loop.releases_late }}{{ ", pipeline, block > 0" if releases }});
+    issue<WARP_COLUMNS>(stage, warp{{ ", work.width" if tiling.scheduler == "balanced" }}{{ pipeline_arguments("pipeline", "block + 1 < work.blocks", "block > 0") }});
 {% if main_loop.releases_previous %}
-{% if main_loop.overlaps_blocks and not releases %}
+{% if not main_loop.releases_between_mmas %}
     ptx::mma_wait<1>();
     if (block > 0) pipeline.release(previous);
 {% endif %}

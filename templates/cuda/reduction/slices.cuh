@@ -1,5 +1,4 @@
 {% set summer = plan.summer %}
-{% set declarations %}{% for each in summer.parameters %}{{ declaration(each, "") }};{% endfor %}{% endset %}
 constexpr int SUMMING_WARPS = {{ summer.warps }}, SLICES_IN_FLIGHT = {{ summer.in_flight }};
 using SumChunk = Vector<{{ "u32" if arithmetic.sum == "int32" else "Sum" }}, CHUNK_SUMS>;
 
@@ -31,7 +30,7 @@ DEVICE SumChunk sum_slices(const Chunk* chunk, u32 slices, u32 depth) {
 // If a few tiles are cut into many slices, the blocks above only leave their sums in the workspace. Here each thread takes
 // one chunk of one of their threads' sums, and applies the formula. Blocks take the ranks of a cluster in turn, as above.
 extern "C" __global__ void __launch_bounds__(SUMMING_WARPS * 32, 1) {{ summer.symbol }}(
-{{ declarations.split(";")[:-1] | listed(4) }}) {
+{{ parameter_list(summer.parameters) }}) {
   Arguments args{};
   args.rows = rows, args.columns = columns, args.tiles_down = tiles_down, args.tiles_across = tiles_across, args.panels = panels;
   constexpr u32 OWN_CHUNKS = PARTIAL_CHUNKS / 32;
@@ -54,12 +53,11 @@ extern "C" __global__ void __launch_bounds__(SUMMING_WARPS * 32, 1) {{ summer.sy
     [[maybe_unused]] const int {{ design.oriented("mn")[0] }} = row, {{ design.oriented("mn")[1] }} = column;
     const i64 line = OUT_TRANSPOSED ? column : row, along = OUT_TRANSPOSED ? row : column;
 {% for input in epilogue.inputs %}
-{% set place = {"single": "0", "row": "m * step_%s", "matrix": "line * ld_%s + along * step_%s"}.get(input.kind, "n * step_%s") | replace("%s", input.key) %}
-    const auto {{ input.key }} = {{ "value_" ~ input.key if input.route == "scalar" else "widen(load_or_zero(data_%s, %s, true))" % (input.key, place ~ (" + work.batch * batch_stride_" ~ input.key if input.batched else "")) }};
+    const auto {{ input.key }} = {{ read_element(input, "work.batch") }};
 {% endfor %}
-    const auto results = formula({{ (["Sum(sums.at[i])"] + epilogue.inputs | map(attribute="key") | list + (["m", "n"] if design.epilogue.position_lines else [])) | join(", ") }});
+    const auto results = formula(Sum(sums.at[i]){% for input in epilogue.inputs %}, {{ input.key }}{% endfor %}{{ ", m, n" if design.epilogue.position_lines }});
 {% for output in epilogue.outputs %}
-    store_result({{ output.pointer }} + work.batch * {{ output.prefix }}_batch_stride + line * {{ output.prefix }}_ld + along * {{ output.prefix }}_step, results{{ ".of_" ~ output.name if not is_plain }});
+    store_result({{ output.pointer }} + work.batch * {{ output.prefix }}_batch_stride + line * {{ output.prefix }}_ld + along * {{ output.prefix }}_step, results{{ ".of_" ~ output.name if not formula.is_plain }});
 {% endfor %}
   }
 }

@@ -1,9 +1,8 @@
-{% set declarations %}{% for each in plan.sorter.parameters %}{{ declaration(each, "") }};{% endfor %}{% endset %}
 constexpr int SORT_THREADS = {{ plan.sorter.threads }}, SORT_RUN = {{ plan.sorter.run }};
 
 // Lists each run of so many groups by falling length. A warp takes one group, and counts those that come before it.
 extern "C" __global__ void __launch_bounds__(SORT_THREADS) {{ plan.sorter.symbol }}(
-{{ declarations.split(";")[:-1] | listed(4) }}) {
+{{ parameter_list(plan.sorter.parameters) }}) {
   constexpr int WARPS = SORT_THREADS / 32;
   const Offsets all{offsets, offsets_step, groups, depth};
   ptx::let_next_kernel_start();

@@ -39,10 +39,11 @@ DEVICE void copy_scales(const Arguments& args, u32) {
   Stage stage;
   ptx::wait_for_previous_kernel();
   for (Work work; scheduler.next(args, work);) {
-{% for side, way, step in (("left", "row", 1), ("right", "column", "SCALE_STEP")) %}
-    ScaleCopier<{{ side | capitalize }}, ScaleTile::{{ way | upper }}S, {{ step }}, SCALE_{{ way | upper }}S> {{ way }}s(
-        args.{{ side }}_scales + work.batch * args.{{ side }}_scales_batch_stride + work.first_block * args.{{ side }}_scales_k_step,
-        args.{{ side }}_scales_step, work.{{ way }}, args.{{ way }}s);
+{% for side in sides.both %}
+{% set array, axis = "args.%s_scales" % side.name, side.axis %}
+    ScaleCopier<{{ side.struct }}, ScaleTile::{{ axis | upper }}S, {{ 1 if axis == "row" else "SCALE_STEP" }}, SCALE_{{ axis | upper }}S> {{ axis }}s(
+        {{ array }} + work.batch * {{ array }}_batch_stride + work.first_block * {{ array }}_k_step,
+        {{ array }}_step, work.{{ axis }}, args.{{ axis }}s);
 {% endfor %}
 #pragma unroll 1
     for (; work.blocks > 0; --work.blocks, stage.advance()) {
