@@ -33,7 +33,7 @@ class Arithmetic:
     compute: str  # the epilogue's type
     depth: int  # the K of one instruction, or of one vector
     packing: int  # sums in a register
-    promotion: int | None
+    promotion: int | None  # the K after which a short sum is added to its fp32 total
     products: tuple[tuple[int, int], ...]  # of the left and the right operand's terms
     needs_k_major: bool
 
@@ -43,7 +43,7 @@ class Arithmetic:
 
     @property
     def planes(self) -> int:
-        """Each number is stored as so many terms."""
+        """Counts the terms that each number is stored as."""
         return SPLIT_TERMS if len(self.products) > 1 else 1
 
     @property
@@ -52,7 +52,7 @@ class Arithmetic:
 
     @property
     def words(self) -> int:
-        """A sum takes so many registers."""
+        """Counts the registers that one sum takes."""
         return DTYPES[self.sum].size // 4
 
     def repack_causes(

@@ -41,7 +41,7 @@ class KernelMatrix:
 
     @property
     def size(self) -> int:
-        """An element has so many bytes as the loader reads it."""
+        """Gives the bytes of an element as the loader reads it."""
         return DTYPES["bf16" if self.is_split else self.dtype].size
 
     @property
@@ -140,6 +140,11 @@ class KernelMatrix:
 def out_width(design: Design) -> str:
     """Names the variable that counts the outputs' columns."""
     return "half_n" if design.signature.gated else "n"
+
+
+def result_sizes(design: Design) -> tuple[str, str]:
+    """Names the variables that count the results along the MMA's rows, and along its columns."""
+    return design.oriented(("m", out_width(design)))
 
 
 def _matrix(design: Design, spec: ArgumentSpec, key: str, used: Expr) -> KernelMatrix:

@@ -75,12 +75,12 @@ class Design:
 
     @property
     def cuts_rows(self) -> bool:
-        """Groups of rows share the outputs, and each ends where only the device knows."""
+        """Says whether offsets cut M. Such groups share the outputs, and only the device knows their ends."""
         return CUT_AXES[self.grouped] == "m"
 
     @property
     def cuts_k(self) -> bool:
-        """Groups along K are a batch to the epilogue. Only the scheduler and the loader know better."""
+        """Says whether offsets cut K. The epilogue sees such groups as a batch."""
         return CUT_AXES[self.grouped] == "k"
 
     @property
@@ -90,28 +90,28 @@ class Design:
 
     @property
     def output(self) -> str:
-        """The epilogue may hold results of this type back. It is that of the first MxN output."""
+        """Gives the type of the first MxN output, whose results the epilogue may hold in registers."""
         return next(iter(self.output_types.values()), self.signature.out.dtype)
 
     @cached_property
     def output_types(self) -> dict[str, str]:
-        """The types of the MxN outputs come by name, with `out` first. There may be none."""
+        """Gives the type of each MxN output by its name, with `out` first. There may be none."""
         return {each.name: each.dtype for each in self.signature.with_role("output") if not each.is_reduced}
 
     @property
     def subtile_sizes(self) -> list[int]:
-        """The epilogue moves elements of these sizes, subtile by subtile."""
+        """Lists the sizes of the elements that the epilogue moves subtile by subtile."""
         types = [*self.output_types.values(), *self.matrix_types.values()]
         return [DTYPES[dtype].size for dtype in types] or [2]
 
     @property
     def halves(self) -> tuple[int, int]:
-        """So many of the MMA's rows make one row of results, and likewise for its columns."""
+        """Counts the MMA's rows that make one row of results, and likewise its columns: 2 along a gate."""
         return self.oriented((1, self.signature.halves))
 
     @property
     def stored_depth(self) -> int:
-        """A stage holds so many elements along K."""
+        """Counts the elements along K that a stage holds."""
         return self.tile[2] * self.arithmetic.planes
 
     @property
@@ -120,7 +120,7 @@ class Design:
 
     @property
     def loader(self) -> str:
-        """This names a template in templates/cuda/loader."""
+        """Names a template in templates/cuda/loader."""
         return "tma" if self.family.is_asynchronous or self.has_producer else "copy"
 
     @property
@@ -129,12 +129,12 @@ class Design:
 
     @property
     def load_widths(self) -> tuple[int, int]:
-        """A is read in place if it is aligned to the first number of bytes, and B likewise to the second."""
+        """Gives the bytes to which A, and B, must be aligned to be read without a repack."""
         return self.load_bytes or DEFAULT_LOAD_BYTES
 
     @property
     def loading_warps(self) -> int:
-        """So many whole warps run the TMA loader. With 0, one thread does.
+        """Counts the whole warps that run the TMA loader. With 0, one thread does.
 
         A gather's copies need a warpgroup, and the schedulers of groups need a warp's shuffles.
         """
@@ -151,12 +151,12 @@ class Design:
 
     @property
     def transposing_warps(self) -> int:
-        """They are the rest of the producer's warpgroup."""
+        """Counts the warps that transpose the stages: all of the producer's but the loader's, or none."""
         return 3 * any(self.transposed)
 
     @property
     def has_dispatcher(self) -> bool:
-        """A warp beside the producer then searches the groups of rows, and hands the others their tiles.
+        """Says whether a spare warp searches the groups of rows, and hands the other warps their tiles.
 
         Kernels with a gather, block scales, a quantized weight or another MMA search in every warp instead.
         """
@@ -165,7 +165,7 @@ class Design:
 
     @property
     def is_staged(self) -> bool:
-        """Staged results pass through shared memory on their way out."""
+        """Says whether results pass through shared memory on their way out."""
         return self.family.uses_tensor_cores
 
     @property
@@ -193,6 +193,7 @@ class Design:
 
     @cached_property
     def repack_causes(self) -> tuple[str | None, ...]:
+        """Says why A, and why B, is repacked however well it is aligned."""
         transposable = self.oriented((self.family.can_transpose_left(self), False))
         return self.arithmetic.repack_causes(self.layout, CUT_AXES[self.grouped], transposable)
 
@@ -214,7 +215,7 @@ class Design:
 
     @property
     def mn_major_right(self) -> str:
-        """Messages use these words for a right operand that is not stored along K."""
+        """Gives the words that messages use for a right operand that is not stored along K."""
         return "a column-major A" if self.swap_ab else "a row-major B"
 
     def oriented(self, pair: Sequence[T]) -> tuple[T, T]:

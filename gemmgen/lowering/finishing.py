@@ -10,7 +10,8 @@ from gemmgen.language.integers import INT32_LIMIT
 from gemmgen.language.schedule import Expr
 from gemmgen.language.tree import Apply, Epilogue, Line, Node, Read, Result
 from gemmgen.lowering import parameters
-from gemmgen.lowering.arrays import out_width
+from gemmgen.lowering.arrays import out_width, result_sizes
+from gemmgen.lowering.auxiliary import auxiliary_launch, capped_blocks
 from gemmgen.lowering.epilogue import EpilogueInput, EpilogueOutput
 from gemmgen.lowering.parameters import KernelParameter
 from gemmgen.lowering.reductions import Reduction
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
 
 THREADS = 512
 BLOCKS_PER_SM = 16
-# Up to so many parts, a block has so many results side by side. Its other threads share their parts.
+# A block finishes several results side by side, and the threads of each result share its parts.
+# Each pair gives a number of parts, and the results that a block takes if there are no more than that.
 _WIDTHS = ((16, 512), (64, 128), (512, 32))
 _NARROWEST = 8
-_MANY_RESULTS = 2048  # fill the GPU without the narrowest, so a warp can read whole cache lines
+_MANY_RESULTS = 2048  # these fill the GPU with wider blocks, whose warps read whole cache lines
 _NAMES = {"row": "rows", "column": "columns", "single": "product"}
 
 
@@ -49,6 +51,7 @@ class Finisher:
 
 
 def _outside_reductions(epilogue: Epilogue, kind: str) -> set[Node]:
+    """Finds the nodes that the lines of this kind need, without looking inside their reductions."""
     nodes: list[Node] = [Result(line.name) for line in epilogue.lines if line.extent.kind == kind]
     found: set[Node] = set()
     while nodes:
@@ -60,7 +63,7 @@ def _outside_reductions(epilogue: Epilogue, kind: str) -> set[Node]:
 
 
 def _count(plan: Plan, kind: str) -> Expr:
-    """So many results belong to one member of the batch, or to one group."""
+    """Counts the results that belong to one member of the batch, or to one group."""
     return {"row": "m", "column": out_width(plan.design)}.get(kind, 1)
 
 
@@ -106,8 +109,9 @@ def finishers(plan: Plan) -> list[Finisher]:
 
 
 def _part_counts(plan: Plan) -> list[Value]:
+    """Defines the number of parts along M, and along N, for which the warps write states."""
     design, tiling = plan.design, plan.structure.tiling
-    rows, columns = design.oriented(("m", out_width(design)))
+    rows, columns = result_sizes(design)
     column_parts: Expr = ("ceil_div", columns, tiling.out_warp_columns)
     if tiling.scheduler == "balanced":  # where each tile is one part
         column_parts = product(("+", "tiles_across", (">", "long_panels", 0)), tiling.cluster_across)
@@ -142,14 +146,13 @@ def finishing_requirements(plan: Plan) -> list[Requirement]:
 def finishing_launch(plan: Plan, finisher: Finisher, module: int) -> Launch:
     count, design = _count(plan, finisher.kind), plan.design
     blocks = product(("ceil_div", count, _by_width(plan, finisher.kind, int)), _batches(plan, finisher.kind))
-    return Launch(
+    return auxiliary_launch(
+        design,
+        module,
+        finisher.symbol,
         when=(">", count, 0),
-        module=module,
-        symbol=finisher.symbol,
-        grid=(("min", blocks, design.max_sms or ("*", "sm_count", BLOCKS_PER_SM)), 1, 1),
-        block=(THREADS, 1, 1),
-        cluster=(1, 1, 1),
+        blocks=capped_blocks(design, blocks, BLOCKS_PER_SM),
+        threads=THREADS,
         shared_bytes=finisher.shared_bytes,
-        programmatic=design.starts_early,
-        parameters=tuple(each.parameter for each in finisher.parameters),
+        parameters=(each.parameter for each in finisher.parameters),
     )

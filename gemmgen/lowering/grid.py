@@ -1,7 +1,7 @@
 """How many clusters a launch has, and which tiles they share, as expressions over the problem."""
 
 from gemmgen.language.schedule import Expr, fold
-from gemmgen.lowering.arrays import SPLIT_RUN, out_width
+from gemmgen.lowering.arrays import SPLIT_RUN, result_sizes
 from gemmgen.lowering.plan import Plan
 from gemmgen.lowering.tiling import ceil_div
 from gemmgen.manifest.format import COUNTER_BYTES, MAX_SIZE, Requirement, Value
@@ -10,13 +10,13 @@ PARTIALS_BYTES = (32 << 20) - COUNTER_BYTES
 # One warp adds up all the parts of its share of a tile, so many thin parts cost more than they save.
 STREAM_MOST_PARTS = 6
 STREAM_FEWEST_BLOCKS = 4
-# If the GPU has room for so many slices of every tile, a kernel of its own adds them up. Each loads
-# at least so many times the bytes of its sums.
+# A kernel of its own adds up the slices if the GPU has room for FEWEST_APART of every tile. Each slice must
+# then load at least SLICE_LOADS times the bytes of its sums.
 FEWEST_APART, SLICE_LOADS = 3, 4
 
 
 def slot_bytes(plan: Plan) -> int:
-    """One cluster's partial sums of one tile take so much of the workspace."""
+    """Returns the bytes of the workspace that one cluster's partial sums of one tile take."""
     return plan.structure.tiling.cluster_size * plan.structure.tiling.partial_bytes
 
 
@@ -86,7 +86,7 @@ def _balancing(plan: Plan, columns: str, fewest: Expr) -> list[Value]:
 def grid_values(plan: Plan) -> list[Value]:
     """Defines `clusters`, among others. A tile here is a whole cluster's, and a panel is a row of them."""
     design, tiling = plan.design, plan.structure.tiling
-    rows, columns = design.oriented(("m", out_width(design)))
+    rows, columns = result_sizes(design)
     values = [
         *[Value("half_n", design.signature.width)] * design.signature.gated,
         Value("k_blocks", ("ceil_div", "k", design.tile[2])),

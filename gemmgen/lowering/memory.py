@@ -20,7 +20,7 @@ NARROWEST_COPY = 4  # bytes, of cp.async
 MAX_OUT_BUFFERS = 4
 MAX_IN_BUFFERS = 16
 PREFETCH_BYTES = 32_768  # of each operand, for each block: about what memory delivers between two kernels
-PREFETCH_DEPTH = 2  # times that, at most, along the K of one tile
+PREFETCH_DEPTH = 2  # the blocks that share a tile together prefetch at most this multiple of that
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class OperandTile:
     lines: int
     atoms: int
     boxes_per_atom: int
-    sharers: int
+    sharers: int  # blocks of the cluster that need this same tile
     run: int  # of gate or of up, which no box crosses; 0 unless it holds both
     has_edge: bool  # a second tensor map, with a box of the lines that the last tile has left
     is_gathered: bool  # threads copy its lines through an index, and TMA has no part in it
@@ -95,6 +95,23 @@ class Memory:
         return [tile for tile in (self.left, self.right) if isinstance(tile, OperandTile) and tile.is_held]
 
 
+def _cut_into_boxes(k_major: bool, lines: int, atoms: int, sharers: int, run: int) -> tuple[int, int]:
+    """Returns the lines of an atom, which may have grown, and the number of boxes that it is cut into.
+
+    If it can, this gives as many boxes to each of the blocks that share the tile.
+    """
+    cuts = sharers // math.gcd(sharers, atoms)
+    if k_major and run:  # no box crosses from gate to up
+        cuts = sharers // math.gcd(sharers, atoms * lines // run)
+        cuts = lines // run * (1 if run % (cuts * SWIZZLE_LINES) else cuts)
+    elif k_major:  # a few lines of the next tile are loaded too, if that makes the boxes equal
+        cuts *= ceil_div(lines, cuts * MAX_BOX)
+        lines = ceil_div(lines, cuts * SWIZZLE_LINES) * cuts * SWIZZLE_LINES
+    elif lines % (cuts * SWIZZLE_LINES):
+        cuts = lines // SWIZZLE_LINES if atoms < sharers else 1
+    return lines, cuts
+
+
 def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     """Side 0 is the left operand's, and 1 the right one's."""
     k_major, run = design.k_major[side], gated_runs(design, tiling)[side]
@@ -107,15 +124,7 @@ def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     is_swizzled = k_major or design.family.uses_tensor_cores or design.lanes_share_k
     line_bytes = math.gcd(WIDEST_LINE, (depth if k_major else unit) * size) if is_swizzled else extent * size
     atoms = length * size // line_bytes
-    cuts = sharers // math.gcd(sharers, atoms)  # of an atom, to give every sharer as many boxes
-    if k_major and run:
-        cuts = sharers // math.gcd(sharers, atoms * lines // run)
-        cuts = lines // run * (1 if run % (cuts * SWIZZLE_LINES) else cuts)
-    elif k_major:  # a few lines of the next tile are loaded too, if that makes the boxes equal
-        cuts *= ceil_div(lines, cuts * MAX_BOX)
-        lines = ceil_div(lines, cuts * SWIZZLE_LINES) * cuts * SWIZZLE_LINES
-    elif lines % (cuts * SWIZZLE_LINES):
-        cuts = lines // SWIZZLE_LINES if atoms < sharers else 1
+    lines, boxes_per_atom = _cut_into_boxes(k_major, lines, atoms, sharers, run)
     # Where tiles start is known only on the device in a group's rows, and across balanced columns.
     is_regular = not (
         (design.cuts_rows and side == design.swap_ab) or (side and tiling.scheduler == "balanced")
@@ -124,20 +133,19 @@ def _operand_tile(design: Design, tiling: Tiling, side: int) -> OperandTile:
     has_edge = k_major and is_regular and design.loader == "tma" and design.backend == "cuda"
     has_edge &= not is_gathered
     width = design.oriented(design.load_widths)[side]
-    is_held = width < NARROWEST_COPY or not design.has_cp_async
     return OperandTile(
-        k_major,
-        is_swizzled,
-        line_bytes,
-        lines,
-        atoms,
-        cuts,
-        sharers,
-        run,
-        has_edge,
-        is_gathered,
-        width,
-        is_held,
+        k_major=k_major,
+        is_swizzled=is_swizzled,
+        line_bytes=line_bytes,
+        lines=lines,
+        atoms=atoms,
+        boxes_per_atom=boxes_per_atom,
+        sharers=sharers,
+        run=run,
+        has_edge=has_edge,
+        is_gathered=is_gathered,
+        load_bytes=width,
+        is_held=width < NARROWEST_COPY or not design.has_cp_async,
     )
 
 

@@ -1,5 +1,6 @@
 """The kernel that packs a quantized weight on the device, for programs that have no Python."""
 
+from gemmgen.lowering.auxiliary import capped_blocks
 from gemmgen.lowering.plan import Plan
 from gemmgen.manifest import packed
 from gemmgen.manifest.expressions import product
@@ -17,7 +18,7 @@ def packing_launch(plan: Plan, module: int) -> Launch | None:
         when=(">", product(lines, line_bytes), 0),
         module=module,
         symbol=plan.packing_symbol,
-        grid=(("min", lines, plan.design.max_sms or ("*", "sm_count", BLOCKS_PER_SM)), 1, 1),
+        grid=(capped_blocks(plan.design, lines, BLOCKS_PER_SM), 1, 1),
         block=(threads, 1, 1),
         cluster=(1, 1, 1),
         shared_bytes=0,

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING
 
 from gemmgen.dtypes import DTYPES
 from gemmgen.language.schedule import Expr
-from gemmgen.lowering.arrays import KernelMatrix, factor_arrays, operand_arrays, out_width, output_arrays
+from gemmgen.lowering.arrays import (
+    KernelMatrix,
+    factor_arrays,
+    operand_arrays,
+    out_width,
+    output_arrays,
+    result_sizes,
+)
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.epilogue import EpilogueOutput
 from gemmgen.lowering.memory import OperandTile
@@ -74,7 +81,8 @@ def _operand_maps(plan: Plan, name: str, array: KernelMatrix, axis: int) -> list
         return [_map(f"{name}_map", whole)]
     extent = (tiling.out_rows, tiling.out_columns)[axis]
     is_ragged = ("not", divisible(array.lines, extent * (tiling.cluster_down, tiling.cluster_across)[axis]))
-    box = (whole.box[0], ("max", 1, ("%", ("%", array.lines, extent), tile.box_lines)), 1)  # as in tma.cuh
+    # The edge map's box has the lines that `Boxes::edge_lines` counts, in loader/boxes.cuh.
+    box = (whole.box[0], ("max", 1, ("%", ("%", array.lines, extent), tile.box_lines)), 1)
     return [
         _map(f"{name}_map", replace(whole, when=("and", whole.when, (">=", array.lines, tile.box_lines)))),
         _map(f"{name}_edge_map", replace(whole, when=("and", whole.when, is_ragged), box=box)),
@@ -218,31 +226,70 @@ def _scales(design: Design) -> list[KernelParameter]:
     return result
 
 
-def kernel_parameters(plan: Plan) -> list[KernelParameter]:
-    design, structure = plan.design, plan.structure
-    matrices = operand_arrays(design)
-    outputs = list(zip(output_arrays(design), plan.epilogue.outputs, strict=True))
-    rows, columns = design.oriented(("m", out_width(design)))
+def _named_factors(design: Design) -> list[tuple[str, KernelMatrix, int]]:
+    """Lists "left", "right" and any "up", each with its array and the MMA's operand that it is part of."""
     axes = dict(zip("ab", design.oriented((0, 1)), strict=True))
-    sides = [
-        (x.key if x.key == "up" else ("left", "right")[axes[x.variable]], x, axes[x.variable])
-        for x in factor_arrays(design)
+    found = [
+        ("up" if array.key == "up" else ("left", "right")[axes[array.variable]], array, axes[array.variable])
+        for array in factor_arrays(design)
     ]
-    sides.sort(key=lambda side: side[0])
+    return sorted(found, key=lambda each: each[0])
 
+
+def _epilogue_maps(plan: Plan) -> list[KernelParameter]:
+    """Lists what TMA needs to store the outputs, and to load the per-element operands."""
+    design, box = plan.design, plan.structure.subtiles.box
+    outputs = list(zip(output_arrays(design), plan.epilogue.outputs, strict=True))
+    elements = L2_BYTES // max(1, sum(array.size for array, _ in outputs))
+    cached: Expr = elements if design.cuts_rows else ("/", elements, "batch")
+    is_large = (">", product("m", out_width(design)), cached)
+    return [
+        *(_map(f"{out.prefix}_map", x.tensor_map(box, x.value("aligned"), 0)) for x, out in outputs),
+        *(_map(f"map_of_{x.label}", x.tensor_map(box, x.used, L2_PROMOTION)) for x in operand_arrays(design)),
+        _i64("out_policy", ("if", is_large, EVICT_FIRST, EVICT_NORMAL), "of L2"),
+    ]
+
+
+def _scheduling(plan: Plan) -> list[KernelParameter]:
+    """Lists what the scheduler and the sharing of tiles need, beyond the sizes that every kernel gets."""
+    design, tiling, result = plan.design, plan.structure.tiling, []
+    if design.grouped:
+        result += groups() if design.cuts_rows else [spans()]
+    if tiling.scheduler == "balanced":
+        result.append(i32("long_panels"))
+    if design.cuts_k or (tiling.scheduler != "single" and not design.grouped):
+        result.append(i32("tiles"))
+    if tiling.reduction == "workspace":
+        counts = ["shared_tiles", "shares", *["slices_apart"] * bool(plan.summer)]
+        result += [*map(i32, counts), workspace()]
+    return result
+
+
+def _epilogue(plan: Plan) -> list[KernelParameter]:
+    """Lists what the epilogue needs, apart from its tensor maps and its MxN outputs."""
+    design, result = plan.design, []
+    for array in operand_arrays(design):
+        result += [
+            i32(f"has_{array.label}", array.used),
+            i32(f"batched_{array.label}", array.value("batched")),
+        ]
+    for output in plan.epilogue.block_results:
+        result += destination(design, output)
+    if whole := plan.epilogue.whole_reductions:
+        result += [i32("m_parts"), i32("n_parts"), *map(partials, whole)]
+    return result + operands(design, {x.name for x in design.epilogue.operands} - design.matrix_types.keys())
+
+
+def kernel_parameters(plan: Plan) -> list[KernelParameter]:
+    design, factors = plan.design, _named_factors(plan.design)
+    outputs = zip(output_arrays(design), plan.epilogue.outputs, strict=True)
+    rows, columns = result_sizes(design)
     result = []
     if design.loader == "tma":
         result += _weight_maps(plan.weight) if plan.weight else []
-        result += [each for side in sides for each in _operand_maps(plan, *side)]
+        result += [each for factor in factors for each in _operand_maps(plan, *factor)]
     if design.stores_by_tma:
-        box, elements = structure.subtiles.box, L2_BYTES // max(1, sum(array.size for array, _ in outputs))
-        cached: Expr = elements if design.cuts_rows else ("/", elements, "batch")
-        is_large = (">", product("m", out_width(design)), cached)
-        result += [
-            *(_map(f"{out.prefix}_map", x.tensor_map(box, x.value("aligned"), 0)) for x, out in outputs),
-            *(_map(f"map_of_{x.label}", x.tensor_map(box, x.used, L2_PROMOTION)) for x in matrices),
-            _i64("out_policy", ("if", is_large, EVICT_FIRST, EVICT_NORMAL), "of L2"),
-        ]
+        result += _epilogue_maps(plan)
     result += [
         *(each for array, output in outputs for each in _matrix_destination(array, output)),
         i32("rows", rows),
@@ -251,31 +298,10 @@ def kernel_parameters(plan: Plan) -> list[KernelParameter]:
         i32("tiles_down", note="a tile here is a whole cluster's"),
         i32("tiles_across"),
         i32("panels"),
-        *(each for name, array, _ in sides for each in _source(design, name, array)),
+        *(each for name, array, _ in factors for each in _source(design, name, array)),
     ]
     if plan.weight:
         result += _weight(design, plan.weight)
     if design.scaling:
         result += _scales(design)
-    if design.grouped:
-        result += groups() if design.cuts_rows else [spans()]
-    if structure.tiling.scheduler == "balanced":
-        result.append(i32("long_panels"))
-    if design.cuts_k or (structure.tiling.scheduler != "single" and not design.grouped):
-        result.append(i32("tiles"))
-    if structure.tiling.reduction == "workspace":
-        result += [
-            i32("shared_tiles"),
-            i32("shares"),
-            *[i32("slices_apart")] * bool(plan.summer),
-            workspace(),
-        ]
-    for x in matrices:
-        result += [i32(f"has_{x.label}", x.used), i32(f"batched_{x.label}", x.value("batched"))]
-    result += [x for each in plan.epilogue.results if each.extent.block for x in destination(design, each)]
-    if whole := [each for each in plan.epilogue.reductions if each.extent.is_whole]:
-        result += [i32("m_parts"), i32("n_parts"), *map(partials, whole)]
-    return [
-        *result,
-        *operands(design, {x.name for x in design.epilogue.operands} - design.matrix_types.keys()),
-    ]
+    return [*result, *_scheduling(plan), *_epilogue(plan)]

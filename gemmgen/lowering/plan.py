@@ -33,7 +33,7 @@ class Structure:
 
 @dataclass(frozen=True)
 class Plan:
-    """Describes one module: a GEMM kernel, and the kernels that repack its operands."""
+    """Describes one module: a GEMM kernel, and the small kernels that run before it and after it."""
 
     stem: str
     schedule: Schedule  # without shape or variants, which do not reach the source
@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def operand_lead(self) -> int:
-        """So many K blocks before a tile ends, L2 is asked for the operands that have no buffer yet.
+        """Says how many K blocks before a tile ends L2 is asked for the operands that have no buffer yet.
 
         With 0 it is never asked. In ping-pong the other warpgroup hides the wait, and a prefetch is slower.
         """
@@ -74,7 +74,7 @@ class Plan:
 
     @property
     def gather_threads(self) -> int:
-        """These are the producer's threads, which follow whole warpgroups of consumers, or else all."""
+        """Counts the threads that copy a gathered operand: the producer's if there is one, or else all."""
         return self.design.loading_warps * WARP if self.design.has_producer else self.threads
 
     @property
@@ -131,7 +131,7 @@ class Plan:
 
     @property
     def weight(self) -> WeightTile | None:
-        """This is the left operand's tile, if that is a quantized weight."""
+        """Gives the left operand's tile, if that is a quantized weight."""
         left = self.structure.memory.left
         return left if isinstance(left, WeightTile) else None
 

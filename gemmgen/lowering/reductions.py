@@ -97,7 +97,7 @@ class BlockTable:
     reduction: Reduction
     part: int
     parts: int
-    step: int  # a thread's block values may change every so many columns, since a line may be narrower
+    step: int  # columns after which a thread's block values may change, as other blocks may be narrower
     height: int
     teams: int
     is_private: bool  # whether each block lies within one warp's results

@@ -14,14 +14,15 @@ GRANULE = 8
 # What a producer keeps after setmaxnreg, in order of preference, unless it gathers or has a spare role.
 PRODUCER_BUDGETS = (40, 24)
 GATHERING_BUDGET = 40
-# Addresses, counters and temporaries, as ptxas compiles them: with fewer than the first a kernel cannot work,
-# and the second leaves it at ease.
+# ptxas needs these registers for addresses, counters and temporaries. With fewer than the first a kernel
+# cannot work, and with the second it is unlikely to spill.
 LEAST_OVERHEAD, USUAL_OVERHEAD = 24, 40
-LOADER_OVERHEAD = 16  # for a consumer that also loads
+# A consumer needs more for each further job.
+LOADER_OVERHEAD = 16  # to load the operands too
 NARROW_OVERHEAD = 4  # for each operand that it loads in narrow pieces, whose swizzled addresses differ
-GATHER_OVERHEAD = 16  # for one that reads a per-element operand across its lines
-SHARING_OVERHEAD = 8  # for one that keeps track of shared tiles, or of groups
-REDUCTION_OVERHEAD = 8  # for one that reduces, and twice that if the states exceed one word in all
+TRANSPOSED_OPERAND_OVERHEAD = 16  # to read a per-element operand across its lines
+SHARING_OVERHEAD = 8  # to keep track of shared tiles, or of groups
+REDUCTION_OVERHEAD = 8  # to reduce, and twice that if the states exceed one word in all
 MANY_BOXES = 16  # of a stage, whose coordinates overflow the few registers that a producer keeps
 MOST_BLOCKS = 4  # of an SM, that registers are rationed for
 RESERVED_BYTES = 1024  # of shared memory, for each block
@@ -29,15 +30,17 @@ RESERVED_BYTES = 1024  # of shared memory, for each block
 
 @dataclass(frozen=True)
 class Registers:
-    least: int  # that a consumer needs
-    usual: int  # that leave it at ease
-    at_launch: int  # that every thread starts with
-    consumer: int  # that it may have
+    """The counts of registers are those of one thread."""
+
+    least: int  # a consumer cannot work with fewer
+    usual: int  # with these it is unlikely to spill
+    at_launch: int  # every thread starts with these
+    consumer: int  # the most that a consumer may have
     producer: int | None  # after setmaxnreg; None if the launch gives every thread enough
-    held_subtiles: int
-    held: int  # registers that they take
-    is_tight: bool  # likely to spill
-    threads: int
+    held_subtiles: int  # finished subtiles that wait in registers, to be stored during the next tile
+    held: int  # the registers that those take
+    is_tight: bool  # the kernel is likely to spill
+    threads: int  # of a block
     blocks: int  # that an SM is meant to hold at once
     rolls_boxes: bool  # the producer loops over a stage's boxes, where unrolling would spill
 
@@ -75,6 +78,7 @@ def _loader_registers(design: Design, tiling: Tiling, memory: Memory) -> int:
 
 
 def _share(registers: int, groups: int) -> int:
+    """Divides registers evenly among warpgroups, in the steps in which the hardware allots them."""
     return min(THREAD_LIMIT, registers // groups // GRANULE * GRANULE)
 
 
@@ -105,11 +109,8 @@ def _producer_budgets(design: Design, memory: Memory) -> tuple[int, ...]:
     return (GATHERING_BUDGET,) if design.gather else PRODUCER_BUDGETS
 
 
-def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -> Registers:
-    specialized = design.has_producer
-    consumers = ceil_div(tiling.consumer_warps, GROUP_WARPS)
-    groups = consumers + specialized  # a lone producer warp is allotted as much as a whole warpgroup
-
+def _needs(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -> tuple[int, int]:
+    """Returns the least registers with which a consumer works, and the usual number that avoids spills."""
     fixed = (
         tiling.accumulators + _vector_registers(design, tiling) + _loader_registers(design, tiling, memory)
     )
@@ -118,61 +119,105 @@ def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -
     least_for_mma, usual_for_mma = design.family.registers(design, tiling)
     usual = fixed + usual_for_mma + USUAL_OVERHEAD
     # A plain wgmma main loop needs so little else that the groups' few registers fit beside it.
-    tracks_groups = design.grouped and (usual_for_mma or not specialized)
+    tracks_groups = design.grouped and (usual_for_mma or not design.has_producer)
     usual += SHARING_OVERHEAD if tiling.scheduler == "shared" or tracks_groups else 0
-    usual += GATHER_OVERHEAD if design.matrix_types and subtiles.transposed else 0
+    usual += TRANSPOSED_OPERAND_OVERHEAD if design.matrix_types and subtiles.transposed else 0
     state_bytes = sum(each.state_bytes for each in list_reductions(design.dtype, design.epilogue))
     usual += REDUCTION_OVERHEAD * min(2, ceil_div(state_bytes, 4))
-    # Holding pays only if a next tile follows, no other warpgroup fills the gap, and the buffers would fill.
-    holds = (
-        design.family.is_asynchronous
-        and tiling.scheduler != "single"
-        and tiling.teams == 1
-        and subtiles.count > 2
-    )
-    holds &= design.backend == "cuda" and bool(design.output_types)
-    subtile_registers = max(1, subtiles.columns * max(2, DTYPES[design.output].size) // 8)
-    wanted = usual + (subtiles.count * subtile_registers if holds else 0)
+    return fixed + least_for_mma + LEAST_OVERHEAD, usual
 
+
+def _subtiles_to_hold(design: Design, tiling: Tiling, subtiles: Subtiles) -> int:
+    """Returns how many finished subtiles a consumer would hold, if it had the registers.
+
+    That pays only if a next tile follows, no other warpgroup fills the gap, and the buffers would fill.
+    """
+    can_hold = design.family.is_asynchronous and design.backend == "cuda" and design.output_types
+    pays = tiling.scheduler != "single" and tiling.teams == 1 and subtiles.count > 2
+    return subtiles.count if can_hold and pays else 0
+
+
+def _warpgroups(design: Design, tiling: Tiling) -> int:
+    """Counts a block's warpgroups. A lone producer warp is allotted as many registers as a whole one."""
+    return ceil_div(tiling.consumer_warps, GROUP_WARPS) + design.has_producer
+
+
+def _residency(design: Design, tiling: Tiling, memory: Memory, usual: int) -> tuple[int, int]:
+    """Returns how many blocks should share an SM, and the registers with which each thread then starts."""
+    decodes = design.quantization and design.has_producer and not design.gather
+    if decodes and (found := _decoding_blocks(design, tiling, memory, usual)):
+        return found
     blocks = 1
     if design.loader == "copy":  # such blocks hide one another's waits
-        blocks = min(
-            MOST_BLOCKS, resident_blocks(design, tiling.consumer_warps * WARP, memory.total, usual + GRANULE)
-        )
-    at_launch = _share(design.target.registers // (GROUP_WARPS * WARP), groups * blocks)
-    if design.quantization and specialized and not design.gather:
-        blocks, at_launch = _decoding_blocks(design, tiling, memory, usual) or (blocks, at_launch)
-    consumer, producer = at_launch, None
-    if specialized and consumers > 1 and blocks == 1 and wanted + GRANULE > at_launch:
-        for producer in _producer_budgets(design, memory):
-            consumer = _share(at_launch * groups - producer, consumers)
-            if consumer >= usual:
-                break
-    spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
-    held = min(subtiles.count, max(0, spare) // subtile_registers) if holds else 0
-    spare_warps = memory.spare_role.warps if memory.spare_role else 0
-    producer_warps = GROUP_WARPS if producer else max(1, design.loading_warps) * specialized + spare_warps
-    threads = (tiling.consumer_warps + producer_warps) * WARP
-    least = fixed + least_for_mma + LEAST_OVERHEAD
-    is_demanding = (
-        bool(design.matrix_types) or tiling.scheduler == "shared" or not design.family.is_asynchronous
+        fitting = resident_blocks(design, tiling.consumer_warps * WARP, memory.total, usual + GRANULE)
+        blocks = min(MOST_BLOCKS, fitting)
+    groups = _warpgroups(design, tiling) * blocks
+    return blocks, _share(design.target.registers // (GROUP_WARPS * WARP), groups)
+
+
+def _rebalanced(design: Design, memory: Memory, groups: int, at_launch: int, usual: int) -> tuple[int, int]:
+    """Returns a consumer's registers after setmaxnreg, and the producer's, which keeps all that it can."""
+    for producer in _producer_budgets(design, memory):
+        consumer = _share(at_launch * groups - producer, groups - 1)
+        if consumer >= usual:
+            break
+    return consumer, producer
+
+
+def _is_demanding(design: Design, tiling: Tiling) -> bool:
+    """Says whether the kernel spills with fewer than the usual registers. Others manage with the least."""
+    return bool(
+        design.matrix_types
+        or tiling.scheduler == "shared"
+        or not design.family.is_asynchronous
+        or (design.swap_ab and design.dtype.arrays)
+        or (design.scaling and (design.grouped or design.epilogue.is_gated))
+        or len(design.output_types) > 1
     )
-    is_demanding |= design.swap_ab and bool(design.dtype.arrays)
-    is_demanding |= bool(design.scaling and (design.grouped or design.epilogue.is_gated))
-    is_demanding |= len(design.output_types) > 1
-    is_tight = consumer < usual if is_demanding else consumer <= least
-    # Blocks leave few tiles to choose from. With no operand to hold, ptxas fits the main loop into `least`.
-    if (
-        design.epilogue.blocks
-        and not design.epilogue.operands
-        and design.scaling
-        and tiling.scheduler == "persistent"
-    ):
-        is_tight &= bool(design.grouped) or design.swap_ab
-    taken = held * subtile_registers
-    # An atom holds only 16 values of fp64, whose K blocks take long enough to hide the loop.
+
+
+def _is_tight(design: Design, tiling: Tiling, consumer: int, least: int, usual: int) -> bool:
+    # An epilogue that reduces blocks leaves few tiles to choose from. If it has no operand to hold, ptxas
+    # fits a plain block-scaled main loop into the least registers.
+    is_plain = tiling.scheduler == "persistent" and not (design.grouped or design.swap_ab)
+    if design.epilogue.blocks and not design.epilogue.operands and design.scaling and is_plain:
+        return False
+    return consumer < usual if _is_demanding(design, tiling) else consumer <= least
+
+
+def _producer_warps(design: Design, memory: Memory) -> int:
+    """Counts the warps beside the consumers that have a job."""
+    if not design.has_producer:
+        return 0
+    return max(1, design.loading_warps) + (memory.spare_role.warps if memory.spare_role else 0)
+
+
+def budget(design: Design, tiling: Tiling, subtiles: Subtiles, memory: Memory) -> Registers:
+    least, usual = _needs(design, tiling, subtiles, memory)
+    blocks, at_launch = _residency(design, tiling, memory, usual)
+    to_hold = _subtiles_to_hold(design, tiling, subtiles)
+    subtile_registers = max(1, subtiles.columns * max(2, DTYPES[design.output].size) // 8)
+
+    consumer, producer = at_launch, None
+    can_rebalance = design.has_producer and tiling.consumer_warps > GROUP_WARPS and blocks == 1
+    if can_rebalance and usual + to_hold * subtile_registers + GRANULE > at_launch:
+        consumer, producer = _rebalanced(design, memory, _warpgroups(design, tiling), at_launch, usual)
+    spare = consumer - usual - (2 * GRANULE if design.arithmetic.promotion else 0)
+    held_subtiles = min(to_hold, max(0, spare) // subtile_registers)
+    # Only a whole warpgroup can run setmaxnreg.
+    producer_warps = GROUP_WARPS if producer else _producer_warps(design, memory)
+    # An atom holds only 16 values of fp64, whose K blocks take long enough to hide a loop over the boxes.
     has_many_boxes = design.arithmetic.words > 1 and memory.left.boxes + memory.right.boxes >= MANY_BOXES
-    rolls = has_many_boxes and producer is not None
     return Registers(
-        least, usual, at_launch, consumer, producer, held, taken, is_tight, threads, blocks, rolls
+        least=least,
+        usual=usual,
+        at_launch=at_launch,
+        consumer=consumer,
+        producer=producer,
+        held_subtiles=held_subtiles,
+        held=held_subtiles * subtile_registers,
+        is_tight=_is_tight(design, tiling, consumer, least, usual),
+        threads=(tiling.consumer_warps + producer_warps) * WARP,
+        blocks=blocks,
+        rolls_boxes=has_many_boxes and producer is not None,
     )

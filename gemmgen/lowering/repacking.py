@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gemmgen.dtypes import DTYPES
 from gemmgen.language.schedule import Expr
 from gemmgen.lowering.arrays import KernelMatrix, input_arrays
+from gemmgen.lowering.auxiliary import auxiliary_launch, capped_blocks
 from gemmgen.lowering.tiling import CHUNK
 from gemmgen.manifest.expressions import product
 from gemmgen.manifest.format import Launch, Parameter
@@ -18,15 +19,16 @@ if TYPE_CHECKING:
 THREADS = 256
 CHUNKS_PER_LANE = 4
 BLOCKS_PER_SM = 32
-SQUARE, PADDING = 64, 4  # elements; and the fewest bytes after each line, which keep a column off one bank
+SQUARE = 64  # elements along each side of what a block transposes at a time
+PADDING = 4  # the fewest bytes after each line of a square, which spread a column over the banks
 
 
 @dataclass(frozen=True, order=True)
 class Repack:
     symbol: str
     function: str  # in the templates
-    source: str  # types
-    target: str
+    source: str  # the type that it reads
+    target: str  # and the type that it writes
 
     threads, chunks_per_lane, square, padding = THREADS, CHUNKS_PER_LANE, SQUARE, PADDING
 
@@ -55,15 +57,14 @@ def repack_launch(array: KernelMatrix, plan: Plan, module: int) -> Launch:
         blocks = product(("ceil_div", array.length, SQUARE), ("ceil_div", array.lines, SQUARE), batches)
         size = DTYPES[array.dtype].size
         shared_bytes = SQUARE * (SQUARE * size + max(PADDING, size))
-    return Launch(
+    return auxiliary_launch(
+        design,
+        module,
+        kernel.symbol,
         when=(">", array.value("bytes"), 0),
-        module=module,
-        symbol=kernel.symbol,
-        grid=(("min", blocks, design.max_sms or ("*", "sm_count", BLOCKS_PER_SM)), 1, 1),
-        block=(THREADS, 1, 1),
-        cluster=(1, 1, 1),
+        blocks=capped_blocks(design, blocks, BLOCKS_PER_SM),
+        threads=THREADS,
         shared_bytes=shared_bytes,
-        programmatic=design.starts_early,
         parameters=(
             Parameter("source", "pointer", array.start),
             *(Parameter(part, "i64", array.given(part)) for part in ("ld", "step", "batch_stride")),

@@ -16,14 +16,14 @@ class ThreadScales:
     """A has a scale for each row, and B one for each SCALE_BLOCK columns. Rows and columns are the MMA's."""
 
     dtypes: tuple[str, str]  # of the rows' scales and the columns'
-    row_block: int  # that share a scale
-    column_block: int
-    depths: int  # along the tile's K
+    row_block: int  # rows that share a scale
+    column_block: int  # columns that share a scale
+    depths: int  # blocks of scales along the tile's K
     fragments: int
-    rows: int  # of a fragment
-    columns: int  # of a warp
-    column_step: int  # between those, where they are B's: a warp's columns may straddle its blocks
-    loads: int  # of each lane
+    rows: int  # scales that a thread needs for the rows of one fragment
+    columns: int  # scales that it needs for its columns
+    column_step: int  # columns of a warp that are sure to share one of B's, though it may straddle B's blocks
+    loads: int  # that each lane makes for one depth, if it fetches them from global memory
 
     k_block = SCALE_BLOCK
 
@@ -39,7 +39,7 @@ class ThreadScales:
 
 @dataclass(frozen=True)
 class ScaleTile:
-    """A stage holds so many scales of the tile's rows, and then so many of its columns."""
+    """Counts the scales that a stage holds: first those of the tile's rows, and then of its columns."""
 
     rows: int
     columns: int
@@ -53,6 +53,7 @@ def block_scales(design: Design, tiling: Tiling) -> ThreadScales | None:
     if not design.scaling:
         return None
     step, microtile = math.gcd(tiling.out_warp_columns, SCALE_BLOCK), tiling.microtile
+    rows_of_a = tiling.warp_columns if design.swap_ab else tiling.fragments * microtile.rows
     return ThreadScales(
         design.oriented(design.signature.scale_dtypes),
         *design.oriented((1, SCALE_BLOCK)),
@@ -61,8 +62,7 @@ def block_scales(design: Design, tiling: Tiling) -> ThreadScales | None:
         rows=1 if design.swap_ab else microtile.high,
         columns=tiling.fragment_values // microtile.high if design.swap_ab else tiling.warp_columns // step,
         column_step=step,
-        loads=1
-        + ceil_div(tiling.warp_columns if design.swap_ab else tiling.fragments * microtile.rows, WARP),
+        loads=ceil_div(rows_of_a, WARP) + 1,  # one serves for all of B's
     )
 
 

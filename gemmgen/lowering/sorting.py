@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gemmgen.language.schedule import Expr
 from gemmgen.lowering import parameters
+from gemmgen.lowering.auxiliary import auxiliary_launch
 from gemmgen.lowering.tiling import CHUNK, WARP
 from gemmgen.manifest.expressions import product, round_up
 from gemmgen.manifest.format import WORKSPACE_ALIGNMENT, Launch, Value
@@ -41,14 +42,12 @@ def sorting_values(start: Expr) -> tuple[list[Value], Expr]:
 
 def sorting_launch(plan: Plan, kernel: Sorter, module: int) -> Launch:
     blocks: Expr = ("ceil_div", "batch", THREADS // WARP)  # a warp for each group
-    return Launch(
+    return auxiliary_launch(
+        plan.design,
+        module,
+        kernel.symbol,
         when=1,
-        module=module,
-        symbol=kernel.symbol,
-        grid=(("min", blocks, plan.design.max_sms) if plan.design.max_sms else blocks, 1, 1),
-        block=(THREADS, 1, 1),
-        cluster=(1, 1, 1),
-        shared_bytes=0,
-        programmatic=plan.design.starts_early,
-        parameters=tuple(each.parameter for each in kernel.parameters),
+        blocks=("min", blocks, plan.design.max_sms) if plan.design.max_sms else blocks,
+        threads=THREADS,
+        parameters=(each.parameter for each in kernel.parameters),
     )

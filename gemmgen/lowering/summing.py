@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from gemmgen.language.schedule import Expr, Schedule
 from gemmgen.lowering import parameters
-from gemmgen.lowering.arrays import out_width
+from gemmgen.lowering.arrays import result_sizes
+from gemmgen.lowering.auxiliary import auxiliary_launch
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.tiling import CHUNK, WARP, ceil_div
 from gemmgen.manifest.expressions import product
@@ -19,11 +20,11 @@ if TYPE_CHECKING:
 # Each part that a warp loads costs it a trip to L2, unless several are in flight together.
 MOST_IN_FLIGHT, LOADING_REGISTERS = 16, 128
 WARPS = 16
-_WARP_SLICES = 8  # a warp of the summing kernel gets at most so many, while its block has further warps
+_WARP_SLICES = 8  # the most that a warp of the summing kernel gets, unless all its block's warps are busy
 
 
 def parts_in_flight(plan: Plan) -> int:
-    """A warp that finishes a shared tile loads so many parts at once."""
+    """Returns how many parts a warp loads at once, when it finishes a shared tile."""
     design, registers = plan.design, plan.structure.registers
     spare = min(LOADING_REGISTERS, registers.consumer - registers.usual - registers.held)
     fitting = max(1, min(MOST_IN_FLIGHT, spare // plan.structure.tiling.accumulators))
@@ -31,7 +32,7 @@ def parts_in_flight(plan: Plan) -> int:
 
 
 def can_sum_apart(design: Design | Schedule) -> bool:
-    """The summing kernel finishes each element by itself, on any SM."""
+    """Says whether a summing kernel can apply the epilogue. It finishes each element alone, on any SM."""
     epilogue = design.epilogue
     return not (epilogue.reductions or epilogue.is_gated or design.max_sms or design.quantization)
 
@@ -47,7 +48,7 @@ class Summer:
 
 
 def _depth() -> Expr:
-    """So many warps share the slices of one chunk."""
+    """Returns how many warps share the slices of one chunk."""
     depth: Expr = WARPS
     for warps in (8, 4, 2, 1):
         depth = ("if", ("<=", "slices_apart", warps * _WARP_SLICES), warps, depth)
@@ -58,7 +59,7 @@ def summer(plan: Plan) -> Summer | None:
     design = plan.design
     if design.scheduler != "stream_k" or not can_sum_apart(design):
         return None
-    rows, columns = design.oriented(("m", out_width(design)))
+    rows, columns = result_sizes(design)
     own = [
         parameters.workspace(),
         parameters.i32("slices", "slices_apart"),
@@ -75,14 +76,13 @@ def summer(plan: Plan) -> Summer | None:
 def summing_launch(plan: Plan, kernel: Summer, module: int) -> Launch:
     tiling = plan.structure.tiling
     warps = product("tiles", ceil_div(tiling.partial_bytes, WARP * CHUNK), _depth())
-    return Launch(
+    return auxiliary_launch(
+        plan.design,
+        module,
+        kernel.symbol,
         when=(">", "slices_apart", 0),
-        module=module,
-        symbol=kernel.symbol,
-        grid=(product(("ceil_div", warps, WARPS), tiling.cluster_size), 1, 1),
-        block=(WARPS * WARP, 1, 1),
-        cluster=(1, 1, 1),
+        blocks=product(("ceil_div", warps, WARPS), tiling.cluster_size),
+        threads=WARPS * WARP,
         shared_bytes=WARPS * WARP * CHUNK,
-        programmatic=plan.design.starts_early,
-        parameters=tuple(each.parameter for each in kernel.parameters),
+        parameters=(each.parameter for each in kernel.parameters),
     )

@@ -49,8 +49,8 @@ class Tiling:
     fragments: int  # of a warp, each one microtile high
     warp_columns: int
     halves: tuple[int, int]  # as in Design
-    width_step: int
-    sum_words: int
+    width_step: int  # between the widths of balanced tiles
+    sum_words: int  # registers for each sum
     cluster_down: int
     cluster_across: int
     cluster_k: int
@@ -81,7 +81,7 @@ class Tiling:
 
     @property
     def out_warps_down(self) -> int:
-        """The warps after these hold only rows that lie past a short tile."""
+        """Counts the warps down a tile that have results. The others hold only rows past a short tile."""
         return min(self.warps_down, ceil_div(self.out_rows, self.microtile.rows))
 
     @property
@@ -94,7 +94,7 @@ class Tiling:
 
     @property
     def widths(self) -> range:
-        """The kernel holds MMA instructions of these widths, widest first."""
+        """Lists the widths of the kernel's MMA instructions, the widest first."""
         count = BALANCED_RANGE // self.width_step + 1 if self.scheduler == "balanced" else 1
         return range(self.warp_columns, 0, -self.width_step)[:count]
 
@@ -104,7 +104,7 @@ class Tiling:
 
     @property
     def accumulators(self) -> int:
-        """Each thread's sums take so many registers."""
+        """Counts the registers that a thread's sums take."""
         return self.fragments * self.fragment_values * self.sum_words
 
     @property
@@ -117,7 +117,7 @@ class Tiling:
 
     @property
     def partial_bytes(self) -> int:
-        """One block's unreduced sums take so many bytes."""
+        """Counts the bytes of one block's partial sums."""
         return self.tile_warps * WARP * ceil_div(self.accumulators * 4, CHUNK) * CHUNK
 
 

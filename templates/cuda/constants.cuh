@@ -50,7 +50,7 @@ struct {{ side.struct }} {
   static constexpr int MULTICAST = {{ tile.sharers }};  // blocks of the cluster that need this same tile
 {% endif %}
 {% if gated %}
-  static constexpr unsigned RUN = {{ tile.run }};{{ "  // so many of gate and then of up take turns" if tile.run }}
+  static constexpr unsigned RUN = {{ tile.run }};{{ "  // runs of gate and of up of this length take turns" if tile.run }}
 {% endif %}
 };
 {% endfor %}
@@ -67,9 +67,9 @@ constexpr int DECODED_STEPS = {{ main_loop.decoded_steps }};  // MMAs along K wh
 
 {% endif %}
 {% if scales %}
-// So many rows, columns and elements of K share a scale. A thread needs so many scales for a K block.
+// These count the rows, the columns and the elements of K that share a scale.
 constexpr int SCALE_ROWS = {{ scales.row_block }}, SCALE_COLUMNS = {{ scales.column_block }}, SCALE_K = {{ scales.k_block }};
-constexpr int ROW_SCALES = {{ scales.rows }}, COLUMN_SCALES = {{ scales.columns }}, SCALE_DEPTHS = {{ scales.depths }};
+constexpr int ROW_SCALES = {{ scales.rows }}, COLUMN_SCALES = {{ scales.columns }}, SCALE_DEPTHS = {{ scales.depths }};  // that a thread needs for a K block
 constexpr int SCALE_STEP = {{ scales.column_step }};  // columns of a warp that are sure to share a scale
 {% if plan.stages_scales %}
 

@@ -38,7 +38,7 @@ class MainLoop:
     early_pairs: int = 0  # of a warp's pairs of microtiles, whose operands are then loaded a step early
     releases_late: bool = False  # a promoted stage's release comes while the next K block's first MMAs run
     unrolled_depth: int = 0  # the K of one iteration of a loop within the block; 0 unrolls the whole block
-    decoded_steps: int = 0  # a left operand is brought into registers for so many MMAs along K at a time
+    decoded_steps: int = 0  # MMAs along K whose left operands are brought into registers together
 
     @property
     def releases_previous(self) -> bool:
@@ -126,7 +126,7 @@ class Family(ABC):
         """Lists the arrangements of warps that completion should try, the best first."""
 
     def usual_threads(self, results: int) -> int:
-        """A tile of so many results gets one or two warps for each of an SM's four schedulers."""
+        """Gives a tile one warp for each of an SM's four schedulers, or two if it has many results."""
         return 256 if results >= LARGE_TILE // (2 if self.uses_tensor_cores else 4) else 128
 
 

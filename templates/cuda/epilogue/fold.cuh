@@ -1,5 +1,6 @@
 {% set row_end, column_end = design.oriented((m_end(), n_end())) %}
-// A run of `width` columns of one fragment. So many of its rows and columns are results, if these are positive.
+// A run of `width` columns of one fragment. Only its first `rows` rows and `columns` columns are results, and either
+// count may be negative.
 struct Region {
   int row, column, width, rows, columns;
 

@@ -23,7 +23,7 @@ class Copier {
   i64 ld;
   int elements_left, lines_left;  // in the matrix, from the first piece on
 {% if design.cuts_k %}
-  int lines_before;  // the group's first
+  int lines_before;  // from the first piece to the group's first line
 {% endif %}
 {% if memory.held_tiles %}
   Piece fetched[PASSES];

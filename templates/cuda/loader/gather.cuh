@@ -10,7 +10,7 @@ class Gatherer {
   static constexpr int PASSES_ACROSS = CHUNKS / ACROSS, PASSES_DOWN = (LINES + DOWN - 1) / DOWN;
   static constexpr int HELD = (PASSES_DOWN + ACROSS - 1) / ACROSS;
 {% if not tile.k_major %}
-  // The indices that are held serve so many K blocks.
+  // The indices that the lanes hold serve BATCH consecutive K blocks.
   static constexpr int BATCH = {{ "LINES % DOWN ? 1 : HELD * ACROSS / PASSES_DOWN" if design.has_producer else 1 }};
 {% endif %}
 

@@ -82,7 +82,7 @@ class Accumulator : public MmaSums {
   };
 {% if main_loop.looks_ahead %}
 
-  // The left operand and so many pairs are loaded a step early, into `upcoming`.
+  // The left operand and the first EARLY_PAIRS pairs are loaded a step early, into `upcoming`.
   static constexpr int EARLY_PAIRS = {{ main_loop.early_pairs }};
   Operands upcoming;
 

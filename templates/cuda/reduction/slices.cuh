@@ -28,7 +28,7 @@ DEVICE SumChunk sum_slices(const Chunk* chunk, u32 slices, u32 depth) {
 }
 
 // If a few tiles are cut into many slices, the blocks above only leave their sums in the workspace. Here each thread takes
-// one chunk of one of their threads' sums, and applies the formula. Blocks take the ranks of a cluster in turn, as above.
+// one chunk of a consumer thread's sums, and applies the formula. Blocks take the ranks of a cluster in turn, as above.
 extern "C" __global__ void __launch_bounds__(SUMMING_WARPS * 32, 1) {{ summer.symbol }}(
 {{ parameter_list(summer.parameters) }}) {
   Arguments args{};

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__({{ weight.packing_threads }}) {{ pl
   const u32 strips = (u32(n) + STRIP_ROWS - 1) / STRIP_ROWS, groups = record_bytes / RECORD_BYTES;
   for (u64 line = ptx::block_index(); line < u64(strips) * batch; line += ptx::block_count()) {
     const u32 first_row = line % strips * STRIP_ROWS;
-    // Returns a byte of one of the strip's rows, in an array whose rows have so many.
+    // Returns a byte of one of the strip's rows, from an array whose rows have `length` bytes.
     const auto read = [&](const u8* array, u64 length, u32 row, u64 at) -> u32 {
       const bool is_inside = first_row + row < u32(n) && at < length;
       return is_inside ? ptx::load_global(array + (line / strips * n + first_row + row) * length + at) : 0;

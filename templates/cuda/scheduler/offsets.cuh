@@ -5,7 +5,7 @@ struct Offsets {
   i64 step;
   int count, limit;
 
-  // Those past the last repeat it.
+  // Groups past the last repeat its offset.
   DEVICE int raw(int group) const { return ptx::load_global(data + smaller(group, count - 1) * step); }
   DEVICE int at(int group) const { return smaller(raw(group), limit); }
 

@@ -1,6 +1,6 @@
 constexpr int SORT_THREADS = {{ plan.sorter.threads }}, SORT_RUN = {{ plan.sorter.run }};
 
-// Lists each run of so many groups by falling length. A warp takes one group, and counts those that come before it.
+// Lists each run of SORT_RUN groups by falling length. A warp takes one group, and counts those that come before it.
 extern "C" __global__ void __launch_bounds__(SORT_THREADS) {{ plan.sorter.symbol }}(
 {{ parameter_list(plan.sorter.parameters) }}) {
   constexpr int WARPS = SORT_THREADS / 32;

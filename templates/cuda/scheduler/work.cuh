@@ -9,14 +9,14 @@ struct Work {
 {% endif %}
 {% endif %}
 {% if design.cuts_rows %}
-  int end;  // of its group's rows of A. The group is `batch`
+  int end;  // where its group's rows of A end. `batch` is the group
 {% elif design.cuts_k %}
   int start, padding;  // its group's first line along K, and the lines of zeros that come before it in block 0
 {% endif %}
   u32 down, across;  // the cluster's tile, counted within the matrix
 {% if tiling.reduction == "workspace" %}
   u32 shared_tile, sharer;  // these three are set if the range is not all of K
-  bool is_last;             // of this block's work
+  bool is_last;             // this block has no further work
 {% endif %}
 };
 

@@ -20,7 +20,7 @@ DEVICE void transpose_tile(Stage stage, u32 warp) {
   }
 }
 
-// The producer's spare warps run this, between TMA and the consumers.
+// Each spare warp waits until TMA has filled a stage, transposes its share, and passes the stage on to the consumers.
 DEVICE void transpose_stages(const Arguments& args, u32 warp) {
   Scheduler scheduler;
   Stage stage;
