@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gemmgen.lowering.allocations import Allocation, barrier_array
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.reductions import block_tables
 from gemmgen.lowering.scaling import ScaleTile, scale_tile
+from gemmgen.lowering.shared_arrays import SharedArray, barrier_array
 from gemmgen.lowering.spare_warps import SpareRole, spare_role
 from gemmgen.lowering.tiling import WIDEST_LINE, Subtiles, Tiling, ceil_div, gated_runs
 from gemmgen.lowering.weights import WeightTile, weight_tile
@@ -70,21 +70,21 @@ class Memory:
     out_buffers: int  # of each warp
     in_buffers: int  # of each warp, for each per-element operand
     rings: tuple[int, int]  # offsets of the left and the right operand
-    allocations: tuple[Allocation, ...]  # which follow the rings
-    allocations_start: int
+    arrays: tuple[SharedArray, ...]  # which follow the rings
+    arrays_start: int
     total: int
 
     prefetch_depth = PREFETCH_DEPTH
 
     @property
     def offsets(self) -> dict[str, int]:
-        """Gives each allocation's offset, by its name."""
-        starts = accumulate((each.bytes for each in self.allocations), initial=self.allocations_start)
-        return {each.name: start for each, start in zip(self.allocations, starts, strict=False)}
+        """Gives each array's offset, by its name."""
+        starts = accumulate((each.bytes for each in self.arrays), initial=self.arrays_start)
+        return {each.name: start for each, start in zip(self.arrays, starts, strict=False)}
 
     @property
     def barriers(self) -> int:
-        return sum(each.barriers for each in self.allocations)
+        return sum(each.barriers for each in self.arrays)
 
     @property
     def stage_bytes(self) -> int:
@@ -155,26 +155,26 @@ def _aligned(size: int) -> int:
 
 def _staging(
     design: Design, tiling: Tiling, subtiles: Subtiles, out_buffers: int, in_buffers: int
-) -> list[Allocation]:
+) -> list[SharedArray]:
     """Lists the buffers through which the epilogue's subtiles pass."""
     warps, found = tiling.consumer_warps, []
     if design.is_staged and design.output_types:
         # The outputs take turns with the buffers.
         size = _aligned(warps * out_buffers * max(map(subtiles.size, design.output_types.values())))
         purpose = f"buffers for the output's subtiles, {out_buffers} for each consumer warp"
-        found.append(Allocation("OUT_STAGING", size, purpose))
+        found.append(SharedArray("OUT_STAGING", size, purpose))
     for name, dtype in design.matrix_types.items():
         size = _aligned(warps * in_buffers * subtiles.size(dtype))
-        found.append(Allocation(f"STAGING_OF_{name}", size, f"buffers for subtiles of {name}"))
+        found.append(SharedArray(f"STAGING_OF_{name}", size, f"buffers for subtiles of {name}"))
     return found
 
 
-def _tables_and_barriers(design: Design, tiling: Tiling, role: SpareRole | None) -> list[Allocation]:
-    """Lists the allocations that do not depend on the number of the epilogue's buffers."""
+def _tables_and_barriers(design: Design, tiling: Tiling, role: SpareRole | None) -> list[SharedArray]:
+    """Lists the arrays that do not depend on the number of the epilogue's buffers."""
     tables = block_tables(design, tiling)
-    found = [Allocation(each.name, each.bytes, "the states of a reduction over blocks") for each in tables]
+    found = [SharedArray(each.name, each.bytes, "the states of a reduction over blocks") for each in tables]
     if role:
-        found += role.allocations
+        found += role.arrays
     if design.loader == "tma":
         for name, state in (("FULL_BARRIERS", "full"), ("EMPTY_BARRIERS", "empty")):
             purpose = f"an mbarrier for each stage, which says that it is {state}"

@@ -6,9 +6,9 @@ needs of the shared memory, the barriers and the registers.
 
 from dataclasses import dataclass
 
-from gemmgen.lowering.allocations import BARRIER_BYTES, Allocation, barrier_array
 from gemmgen.lowering.design import Design
 from gemmgen.lowering.scaling import ScaleTile
+from gemmgen.lowering.shared_arrays import BARRIER_BYTES, SharedArray, barrier_array
 from gemmgen.lowering.tiling import WARP, Tiling, ceil_div
 
 WORK_SLOTS, WORK_SLOT_BYTES = 4, 16  # of the queue that a dispatcher fills
@@ -21,12 +21,12 @@ class SpareRole:
     summary: str  # for the map at the top of the generated source
     warps: int = 1
     producer_registers: int | None = None  # the warpgroup's after setmaxnreg, if the role needs that many
-    buffer: Allocation | None = None
+    buffer: SharedArray | None = None
     # If the buffer is a queue, these barriers guard its slots. Each comes with its number of arrivals.
-    slot_barriers: tuple[tuple[Allocation, int], ...] = ()
+    slot_barriers: tuple[tuple[SharedArray, int], ...] = ()
     full_arrivals: int = 0  # that it adds to each stage's full barrier
     # The warps arrive here when they are done with a full stage, and the consumers wait here instead.
-    ready_barriers: Allocation | None = None
+    ready_barriers: SharedArray | None = None
     # The kernel tests for these warps before the loader's, or ptxas would take them to diverge.
     is_tested_first: bool = True
 
@@ -35,7 +35,7 @@ class SpareRole:
         return self.slot_barriers[0][0].barriers if self.slot_barriers else 0
 
     @property
-    def allocations(self) -> list[Allocation]:
+    def arrays(self) -> list[SharedArray]:
         """Lists all but the ready barriers, which lie beside the ring's own."""
         return [self.buffer, *(array for array, _ in self.slot_barriers)] if self.buffer else []
 
@@ -60,7 +60,7 @@ def _scale_copier(design: Design, scales: ScaleTile) -> SpareRole:
         function="copy_scales",
         summary="copies the block scales into the stages",
         producer_registers=40,
-        buffer=Allocation("SCALE_RING", size, "the ring of block scales"),
+        buffer=SharedArray("SCALE_RING", size, "the ring of block scales"),
         full_arrivals=WARP,
     )
 
@@ -73,7 +73,7 @@ def _dispatcher(tiling: Tiling) -> SpareRole:
         name="dispatcher",
         function="dispatch",
         summary="dispatches: it finds each tile's group, and tells the other warps",
-        buffer=Allocation("WORK_QUEUE", WORK_SLOTS * WORK_SLOT_BYTES, queue),
+        buffer=SharedArray("WORK_QUEUE", WORK_SLOTS * WORK_SLOT_BYTES, queue),
         slot_barriers=(
             (barrier_array("POSTED_BARRIERS", WORK_SLOTS, posted), 1),
             (barrier_array("TAKEN_BARRIERS", WORK_SLOTS, taken), tiling.consumer_warps + 1),

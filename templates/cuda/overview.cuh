@@ -11,7 +11,7 @@
 {% for side in sides.both %}
 {{ row(side.ring, "the ring of %s: %d x %d bytes" % (side.struct, design.stages, side.tile.bytes)) }}
 {% endfor %}
-{% for each in memory.allocations %}
+{% for each in memory.arrays %}
 {{ row(memory.offsets[each.name], each.purpose) }}
 {% endfor %}
 //
