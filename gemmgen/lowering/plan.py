@@ -11,7 +11,9 @@ from gemmgen.lowering.families.base import MainLoop
 from gemmgen.lowering.memory import Memory, lay_out
 from gemmgen.lowering.parameters import KernelParameter, kernel_parameters
 from gemmgen.lowering.registers import Registers, budget
+from gemmgen.lowering.roles import WarpRole, warp_roles
 from gemmgen.lowering.scaling import ThreadScales, block_scales
+from gemmgen.lowering.sides import Sides, plan_sides
 from gemmgen.lowering.tiling import WARP, Subtiles, Tiling, cut_subtiles, tile_warps
 from gemmgen.lowering.weights import WeightTile
 from gemmgen.manifest.format import COUNTER_BYTES
@@ -31,7 +33,7 @@ class Structure:
 
 @dataclass(frozen=True)
 class Plan:
-    """Describes one module: a GEMM kernel, and the kernels that repack its operands."""
+    """Describes one module: a GEMM kernel, and the small kernels that run before it and after it."""
 
     stem: str
     schedule: Schedule  # without shape or variants, which do not reach the source
@@ -62,7 +64,7 @@ class Plan:
 
     @property
     def operand_lead(self) -> int:
-        """So many K blocks before a tile ends, L2 is asked for the operands that have no buffer yet.
+        """Says how many K blocks before a tile ends L2 is asked for the operands that have no buffer yet.
 
         With 0 it is never asked. In ping-pong the other warpgroup hides the wait, and a prefetch is slower.
         """
@@ -72,16 +74,52 @@ class Plan:
 
     @property
     def gather_threads(self) -> int:
-        """These are the producer's threads, which follow whole warpgroups of consumers, or else all."""
+        """Counts the threads that copy a gathered operand: the producer's if there is one, or else all."""
         return self.design.loading_warps * WARP if self.design.has_producer else self.threads
+
+    @property
+    def warp_roles(self) -> list[WarpRole]:
+        return warp_roles(self.design, self.structure.tiling, self.structure.memory.spare_role)
+
+    @property
+    def scheduler_template(self) -> str:
+        """Names a template in templates/cuda/scheduler. Balanced tiles differ only in where they lie."""
+        if self.design.grouped:
+            return "grouped" if self.design.cuts_rows else "sorted"
+        scheduler = self.structure.tiling.scheduler
+        return "persistent" if scheduler == "balanced" else scheduler
+
+    @cached_property
+    def sides(self) -> Sides:
+        return plan_sides(self.design, self.structure.memory)
 
     @cached_property
     def main_loop(self) -> MainLoop:
         return self.design.family.main_loop(self.design, self.structure.tiling)
 
+    @property
+    def mma_registers(self) -> int:
+        """Counts the registers in which a thread gets one fragment's results from the MMAs."""
+        return self.structure.tiling.fragment_values // self.design.arithmetic.packing
+
     @cached_property
     def scales(self) -> ThreadScales | None:
         return block_scales(self.design, self.structure.tiling)
+
+    @property
+    def stages_scales(self) -> bool:
+        """Says whether block scales reach the consumers through the stages."""
+        return self.structure.memory.scales is not None
+
+    @property
+    def fetches_scales(self) -> bool:
+        """Says whether the consumers fetch block scales from global memory themselves."""
+        return bool(self.design.scaling) and not self.stages_scales
+
+    @property
+    def uses_cp_async(self) -> bool:
+        design = self.design
+        return design.has_cp_async and (design.loader == "copy" or bool(design.gather) or self.stages_scales)
 
     @cached_property
     def parts_in_flight(self) -> int:
@@ -93,7 +131,7 @@ class Plan:
 
     @property
     def weight(self) -> WeightTile | None:
-        """This is the left operand's tile, if that is a quantized weight."""
+        """Gives the left operand's tile, if that is a quantized weight."""
         left = self.structure.memory.left
         return left if isinstance(left, WeightTile) else None
 
@@ -108,6 +146,11 @@ class Plan:
     @cached_property
     def block_tables(self) -> list[reductions.BlockTable]:
         return reductions.block_tables(self.design, self.structure.tiling)
+
+    @property
+    def block_step(self) -> int:
+        """A thread's values for the blocks can change only at multiples of this many columns."""
+        return min(table.step for table in self.block_tables)
 
     @cached_property
     def finishers(self) -> list[finishing.Finisher]:
