@@ -14,8 +14,8 @@ from gemmgen.lowering.arithmetic import Arithmetic
 from gemmgen.lowering.families import FAMILIES
 from gemmgen.lowering.families.simt import THIN_COLUMNS
 from gemmgen.lowering.families.wgmma import NARROWEST_BALANCED_TRANSPOSE
-from gemmgen.lowering.memory import BARRIER_BYTES
 from gemmgen.lowering.registers import RESERVED_BYTES, THREAD_LIMIT
+from gemmgen.lowering.shared_arrays import BARRIER_BYTES
 from gemmgen.lowering.tiling import (
     CHUNK,
     FRAGMENT_ROWS,
