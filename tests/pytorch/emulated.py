@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+import gemmgen.api.tracing  # noqa: F401 (it must mark the real `dispatch.run`, and not the stand-in below)
 from gemmgen.dtypes import DTYPES, dtype_name
 from gemmgen.runtime import dispatch, driver
 from gemmgen.runtime.libraries import library_of
