@@ -8,7 +8,6 @@ import numpy as np
 
 from gemmgen.completion.candidates import ENOUGH_STAGES, RASTER, deepest_ring, loads_itself, stage_bytes
 from gemmgen.completion.outlines import Outline
-from gemmgen.dtypes import DTYPES
 from gemmgen.language.schedule import DEFAULT_LOAD_BYTES, Schedule
 from gemmgen.lowering.arithmetic import Arithmetic
 from gemmgen.lowering.families import FAMILIES
@@ -25,8 +24,8 @@ from gemmgen.lowering.tiling import (
     WIDEST_LINE,
     ceil_div,
 )
-from gemmgen.manifest.signature import schedule_signature
 from gemmgen.model.table import Table
+from gemmgen.model.tiles import element_sizes
 from gemmgen.model.workload import arithmetic_of
 from gemmgen.targets import TARGETS, Target
 
@@ -52,15 +51,6 @@ def _residents(
     return max(1, int(min(by_registers, target.sm_shared_bytes / shared_bytes, target.max_threads / threads)))
 
 
-@lru_cache(maxsize=256)
-def _staged_sizes(schedule: Schedule) -> tuple[int, tuple[int, ...]]:
-    """Returns the size of the largest MxN output's elements, or 0, and those of the per-element operands."""
-    signature = schedule_signature(schedule)
-    outputs = (DTYPES[each.dtype].size for each in signature.with_role("output") if not each.is_reduced)
-    operands = (DTYPES[each.dtype].size for each in signature.with_role("operand") if each.is_matrix)
-    return max(outputs, default=0), tuple(operands)
-
-
 def _buffer_bytes(schedule: Schedule, outline: Outline, rows: int, columns: int) -> int:
     """Returns the least that the epilogue's buffers take beside a ring of more than `ENOUGH_STAGES`.
 
@@ -69,7 +59,8 @@ def _buffer_bytes(schedule: Schedule, outline: Outline, rows: int, columns: int)
     is_usual = schedule.backend == "cuda" and not (schedule.epilogue.is_gated or schedule.epilogue.blocks)
     if outline.warps or not (is_usual and FAMILIES[outline.mma].is_asynchronous):
         return 0
-    (out_size, operand_sizes), mmas = _staged_sizes(schedule), ceil_div(rows, MMA_ROWS)
+    output_sizes, operand_sizes = element_sizes(schedule)
+    out_size, mmas = max(output_sizes, default=0), ceil_div(rows, MMA_ROWS)
     groups = next(each for each in (2, 3, 1) if mmas % each == 0)
     if groups == 3 and (schedule.scaling or schedule.epilogue.operands or schedule.epilogue.reductions):
         return 0  # three warpgroups may then lack registers, and give way to two

@@ -131,12 +131,21 @@ def block_work(t: Table, schedule: Schedule) -> BlockWork:
     )
 
 
+@lru_cache(maxsize=256)
+def element_sizes(schedule: Schedule) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the bytes of an element of each MxN output, and of each per-element operand."""
+    signature = schedule_signature(schedule)
+    outputs = (DTYPES[each.dtype].size for each in signature.with_role("output") if not each.is_reduced)
+    operands = (DTYPES[each.dtype].size for each in signature.with_role("operand") if each.is_matrix)
+    return tuple(outputs), tuple(operands)
+
+
 @lru_cache(maxsize=KEPT_TABLES)
 def epilogue_work(t: Table, schedule: Schedule) -> EpilogueWork:
     signature, out_size = schedule_signature(schedule), DTYPES[str(schedule.dtype.out)].size
     outputs = t.rows * t.columns / signature.halves
-    result_size = sum(DTYPES[x.dtype].size for x in signature.with_role("output") if not x.is_reduced)
-    operand_sizes = [DTYPES[x.dtype].size for x in signature.with_role("operand") if x.is_matrix]
+    output_sizes, operand_sizes = element_sizes(schedule)
+    result_size = sum(output_sizes)
     further_size = max(0, sum(operand_sizes) - 2) * FAMILIES[str(schedule.mma)].is_asynchronous
     is_transposed = t.is_swapped == (schedule.layout.out == "row")
     line = np.where(is_transposed, min(LINE, FRAGMENT_ROWS * out_size), LINE)

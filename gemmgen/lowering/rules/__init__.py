@@ -9,9 +9,9 @@ from gemmgen.lowering.design import Design
 from gemmgen.lowering.families import family_of
 from gemmgen.lowering.rules.features import SCHEDULE_RULES
 from gemmgen.lowering.rules.fields import check_fields
-from gemmgen.lowering.rules.room import STRUCTURE_RULES, most_stages
+from gemmgen.lowering.rules.room import STRUCTURE_RULES
 
-__all__ = ["Objection", "check_design", "check_fields", "check_schedule", "family_of", "most_stages"]
+__all__ = ["Objection", "check_design", "check_fields", "check_schedule", "family_of"]
 
 
 def check_schedule(schedule: Schedule) -> list[Objection]:

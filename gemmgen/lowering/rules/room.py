@@ -10,7 +10,7 @@ from gemmgen.lowering.rules.reductions import reachable_blocks
 from gemmgen.lowering.tiling import FRAGMENT_ROWS, WARP
 
 
-def most_stages(design: Design) -> int:
+def _most_stages(design: Design) -> int:
     """Returns the most stages that fit, which may be 0."""
     stages = design.target.shared_bytes // derive(design).memory.stage_bytes
     while stages and derive(replace(design, stages=stages)).memory.total > design.target.shared_bytes:
@@ -22,7 +22,7 @@ def _shared_memory(design: Design) -> Objections:
     memory, limit = derive(design).memory, design.target.shared_bytes
     if memory.total <= limit:
         return
-    ring, fit = design.stages * memory.stage_bytes, most_stages(design)
+    ring, fit = design.stages * memory.stage_bytes, _most_stages(design)
     need = (
         f"{design.stages} stages of {memory.stage_bytes:,} B need {ring:,} B of shared memory"
         f" ({memory.total:,} B with the epilogue's buffers), against a limit of {limit:,} B"
