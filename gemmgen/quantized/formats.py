@@ -63,15 +63,16 @@ class WeightFormat:
     def largest(self) -> float:
         return float(max(value for value in self.values if not math.isnan(value)))
 
-    def check_group_size(self, group_size: object, k: int) -> int:
-        """Return the group size for rows of K weights. None asks for the default."""
+    def check_group_size(self, group_size: object, k: int | None) -> int:
+        """Return the group size for rows of K weights, or for any rows. No size asks for the default."""
         if group_size is None:
             return self.default_group_size
+        takes_k = self.whole_rows and k is not None
         if isinstance(group_size, Integral) and not isinstance(group_size, bool):
             size = int(group_size)
-            if size in self.group_sizes or (self.whole_rows and size == k > 0):
+            if size in self.group_sizes or (takes_k and 0 < size == k):
                 return size
-        legal = either([*self.group_sizes, f"K ({k})"] if self.whole_rows else self.group_sizes)
+        legal = either([*self.group_sizes, f"K ({k})"] if takes_k else self.group_sizes)
         raise UsageError(f"{self.name} takes a group_size of {legal}, not {group_size!r}")
 
 

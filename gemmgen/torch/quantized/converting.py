@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from torch import nn
 
 from gemmgen.errors import UsageError
-from gemmgen.language.messages import listed
 from gemmgen.quantized.formats import format_named
 from gemmgen.runtime.weights import quantize
 from gemmgen.torch.loss_models import is_causal_model
@@ -19,9 +18,7 @@ class Quantizer:
     def __init__(self, model: nn.Module, format: str, group_size: int | None, keeps_heads: bool) -> None:
         """A group size must suit every layer, so it cannot be a layer's K."""
         self._format, self._group_size = format_named(format).name, group_size
-        sizes = format_named(format).group_sizes
-        if group_size is not None and (isinstance(group_size, float) or group_size not in sizes):
-            raise UsageError(f"{format} takes a group_size of {listed(map(str, sizes))}, not {group_size!r}")
+        format_named(format).check_group_size(group_size, k=None)
         self.left: dict[str, str] = {}
         self._holders = Counter(id(each) for module in model.modules() for each in module.parameters(False))
         causal = (each for each in model.modules() if keeps_heads and is_causal_model(each))
