@@ -20,7 +20,6 @@ inline T shuffle(T value, int lane) {
 template <int WIDTH>
 inline u32 shuffle_within(u32 value, int lane) { return shuffle(value, thread_index() % 32 / WIDTH * WIDTH + lane % WIDTH); }
 using machine::sum_lanes;
-inline bool any_lane(bool holds) { return sum_lanes(holds) > 0; }
 inline u32 count_lanes(bool holds) { return sum_lanes(holds); }
 template <int ID, int COUNT>
 inline void sync_threads() { machine::sync_threads(ID, COUNT); }

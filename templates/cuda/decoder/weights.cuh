@@ -43,7 +43,7 @@ class Weights {
   DEVICE Weights(Stage stage, Warp warp) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
-{% if weight.strips < tiling.warps_down * tiling.fragments %}
+{% if weight.strips * weight.strip_rows < tiling.covered_rows %}
       const u32 strip = smaller(warp.row(fragment) / STRIP_ROWS, Left::STRIPS - 1);  // rows past the tile are not stored
 {% else %}
       const u32 strip = u32(warp.row(fragment)) / STRIP_ROWS;
@@ -75,7 +75,7 @@ class Weights {
       const Chunk scales = ptx::load_shared<Chunk>(record);
       bits |= scales.words[0] | scales.words[1] | scales.words[2] | scales.words[3];
     }
-    return !ptx::any_lane(bits & 0x80808080);
+    return ptx::count_lanes(bits & 0x80808080) == 0;
   }
 
   DEVICE void expect_scales(bool are_small) {

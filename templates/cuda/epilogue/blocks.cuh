@@ -13,13 +13,13 @@ class BlockTable {
   using Terms = Microtile<typename Reducer::Type>[RUN / MICROTILE_COLUMNS];
 
   DEVICE static void write(const Arguments& args, const Terms& terms, const Work& work, Warp warp, int fragment, int first) {
-    const Region region(args, work, warp, fragment, first, smaller(RUN, OUT_WARP_COLUMNS - first));
+    const Area area(args, work, warp, fragment, first, smaller(RUN, OUT_WARP_COLUMNS - first));
     const u32 row = warp.out_row(fragment), column = warp.out_column() + first;
     Fold<Reducer, {{ "EACH_COLUMN" if design.swap_ab else "EACH_ROW" }}, RUN / MICROTILE_COLUMNS> fold;
-    fold.add(args, terms, region, true);
+    fold.add(args, terms, area, true);
     fold.emit_all([&](int offset, State state) {
 {% if design.swap_ab %}
-      if (offset < region.width) ptx::store_shared(slot(warp, column + offset, row / PART), state);
+      if (offset < area.width) ptx::store_shared(slot(warp, column + offset, row / PART), state);
 {% else %}
       ptx::store_shared(slot(warp, row + offset, column / PART), state);
 {% endif %}

@@ -1,10 +1,10 @@
 {% set row_end, column_end = design.oriented((m_end(), n_end())) %}
 // A run of `width` columns of one fragment. Only its first `rows` rows and `columns` columns are results, and either
 // count may be negative.
-struct Region {
+struct Area {
   int row, column, width, rows, columns;
 
-  DEVICE Region(const Arguments& args, const Work& work, Warp warp, int fragment, int first, int width)
+  DEVICE Area(const Arguments& args, const Work& work, Warp warp, int fragment, int first, int width)
       : row(work.row + warp.out_row(fragment)), column(work.column + warp.out_column() + first), width(width) {
     rows = smaller(OUT_ROWS - warp.out_row(fragment), {{ row_end }} - row);
     columns = {{ "smaller(work.width - first, %s - column)" % column_end if tiling.scheduler == "balanced" else column_end ~ " - column" }};
@@ -53,7 +53,7 @@ class Fold {
   State states[COUNT];
 
  public:
-  DEVICE void add(const Arguments& args, const Microtile<T> (&values)[MICROTILES], const Region& region, bool is_first) {
+  DEVICE void add(const Arguments& args, const Microtile<T> (&values)[MICROTILES], const Area& area, bool is_first) {
     // An index into the whole product counts the elements of the output row by row.
     const u32 row_stride = KEPT != ONE_VALUE ? KEPT == EACH_COLUMN : {{ 1 if design.swap_ab else "args.columns" }};
     const u32 column_stride = KEPT != ONE_VALUE ? KEPT == EACH_ROW : {{ "args.rows" if design.swap_ab else 1 }};
@@ -67,19 +67,19 @@ class Fold {
         const int microtile = across / MICROTILE_WIDE, i = down * MICROTILE_WIDE + across % MICROTILE_WIDE;
         const int row = microtile_row(i) - own_row;
         const int column = microtile * MICROTILE_COLUMNS + microtile_column(i) - own_column;
-        const bool inside = microtile * MICROTILE_COLUMNS < region.width &&
-                            (KEPT == EACH_ROW || row < region.rows - own_row) &&
-                            (KEPT == EACH_COLUMN || column < region.columns - own_column);
+        const bool inside = microtile * MICROTILE_COLUMNS < area.width &&
+                            (KEPT == EACH_ROW || row < area.rows - own_row) &&
+                            (KEPT == EACH_COLUMN || column < area.columns - own_column);
         terms[term] = {values[microtile].values[i], KEPT == EACH_COLUMN ? row : column, inside};
       }
-      const u32 row = region.row + microtile_row(KEPT == EACH_COLUMN ? 0 : state * MICROTILE_WIDE);
-      const u32 base = row * row_stride + (region.column + own_column) * column_stride;
+      const u32 row = area.row + microtile_row(KEPT == EACH_COLUMN ? 0 : state * MICROTILE_WIDE);
+      const u32 base = row * row_stride + (area.column + own_column) * column_stride;
       const State folded = Reducer::fold(terms, base, KEPT == EACH_COLUMN ? row_stride : column_stride);
       states[state] = is_first ? State(folded) : Reducer::combine(states[state], folded);
     }
   }
 
-  // Calls emit(row or column within the region, state) in one lane for each.
+  // Calls emit(row or column within the area, state) in one lane for each.
   template <typename Emit>
   DEVICE void emit_all(Emit emit) {
     if constexpr (KEPT == EACH_ROW) {

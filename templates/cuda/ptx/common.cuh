@@ -14,8 +14,6 @@ DEVICE T shuffle(T value, int lane) { return __shfl_sync(0xffffffff, value, lane
 template <int WIDTH>
 DEVICE u32 shuffle_within(u32 value, int lane) { return __shfl_sync(0xffffffff, value, lane, WIDTH); }
 
-DEVICE bool any_lane(bool holds) { return __any_sync(0xffffffff, holds); }
-
 // Counts the lanes of the warp in which the condition holds.
 DEVICE u32 count_lanes(bool holds) { return __popc(__ballot_sync(0xffffffff, holds)); }
 
