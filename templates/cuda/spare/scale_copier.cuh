@@ -5,15 +5,14 @@ class ScaleCopier {
   static constexpr int PASSES = (COUNT + 31) / 32;
   const char* sources[PASSES];
 
-  // Spare lanes repeat the last copy, which is cheaper than a branch.
-  DEVICE static u32 index(int pass) { return smaller(pass * 32 + lane(), COUNT - 1); }
+  DEVICE static u32 index(int pass) { return pass * 32 + lane(); }
 
  public:
   // Results past the matrix are never stored, so they take the last scale.
   DEVICE ScaleCopier(const fp32* first, i64 step, int start, int size) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const u32 in_tile = index(pass) * STEP;
+      const u32 in_tile = smaller(index(pass), COUNT - 1) * STEP;
 {% if gated %}
       const u32 inside = smaller(start + Runs<Tile>::in_half(in_tile), size - 1) + Runs<Tile>::is_up(in_tile) * size;
 {% else %}
@@ -27,7 +26,8 @@ class ScaleCopier {
   DEVICE void copy(u32 target, i64 k_step) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      ptx::copy_piece<sizeof(fp32)>(target + index(pass) * sizeof(fp32), sources[pass], sizeof(fp32));
+      ptx::copy_or_clear_piece<sizeof(fp32)>(target + index(pass) * sizeof(fp32), sources[pass], /*is_cleared=*/false,
+                                             /*is_wanted=*/index(pass) < COUNT);
       sources[pass] += k_step * i64(sizeof(fp32));
     }
   }
@@ -47,7 +47,7 @@ DEVICE void copy_scales(const Arguments& args, u32) {
 {% endfor %}
 #pragma unroll 1
     for (; work.blocks > 0; --work.blocks, stage.advance()) {
-      ptx::{{ "wait_for_peers" if tiling.multicast else "wait" }}(empty(stage), stage.parity ^ 1);
+      ptx::wait(empty(stage), stage.parity ^ 1);
       rows.copy(stage.address<ScaleTile>(), args.left_scales_k_step);
       columns.copy(stage.address<ScaleTile>() + ScaleTile::ROWS * sizeof(fp32), args.right_scales_k_step);
       ptx::arrive_after_copies(full(stage));
