@@ -4,6 +4,7 @@ The driver tells of a death by calling a C function on a thread of its own, whic
 safely run Python. So that function only posts semaphores, and a thread of gemmgen's does the rest.
 """
 
+import atexit
 import ctypes
 import functools
 import threading
@@ -13,11 +14,13 @@ from collections.abc import Callable
 from gemmgen.runtime import driver
 
 _SEMAPHORE_BYTES = 64  # more than any C library's sem_t
+_EXIT_SECONDS = 5.0  # freeing memory may wait for a kernel that hangs
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
 _actions: dict[int, Callable[[], object]] = {}  # by the semaphore that says that their graph is dead
 _lock = threading.Lock()
+_acting = threading.Lock()
 
 
 def _new_semaphore() -> int:
@@ -30,7 +33,8 @@ def _new_semaphore() -> int:
 def _act_on_one_death() -> bool:
     for address in list(_actions):
         if _libc.sem_trywait(ctypes.c_void_p(address)) == 0:
-            _actions.pop(address)()
+            with _acting:
+                _actions.pop(address)()
             _libc.free(ctypes.c_void_p(address))
             return True
     return False
@@ -48,6 +52,9 @@ def _bell() -> int:
     """Start the thread, and return the semaphore that wakes it once for each death."""
     bell = _new_semaphore()
     threading.Thread(target=_watch, args=(bell,), name="gemmgen graphs", daemon=True).start()
+    # Python ends a daemon thread wherever it is, and inside a tensor's destructor that aborts the process.
+    # So the exit waits for the action under way, and lets no other begin.
+    atexit.register(_acting.acquire, timeout=_EXIT_SECONDS)
     return bell
 
 

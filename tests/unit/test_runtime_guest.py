@@ -2,9 +2,11 @@
 
 import contextlib
 import pickle
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -108,6 +110,20 @@ def test_a_workspace_goes_with_its_graph_and_spares_the_others(gpu, kernel):
         gpu.destroy_graph(graph)
         assert eventually(lambda graph=graph: places[graph].isdisjoint(gpu.memory.copy()))
         del places[graph]
+
+
+def test_the_exit_waits_while_a_dead_graphs_workspace_is_freed():
+    program = """
+import ctypes, threading, time
+from gemmgen.runtime import driver, graphs
+driver.attach_to_graph = lambda stream, post, semaphores: [post(ctypes.c_void_p(x)) for x in semaphores]
+has_begun = threading.Event()
+graphs.when_graph_dies(5, lambda: (has_begun.set(), time.sleep(0.5), print("freed")))
+has_begun.wait()
+"""
+    root = Path(__file__).parents[2]
+    result = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "freed\n"), result.stderr
 
 
 def test_dlpack_producers_stay_out_of_a_capture(gpu, kernel, monkeypatch):
