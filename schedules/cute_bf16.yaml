@@ -2,8 +2,8 @@
 backend: cute
 dtype: bf16
 shape: [4096, 4096, 4096]
-tile: [128, 128, 64]
-stages: 6
-cluster: [1, 1]
-warp_specialization: pingpong
+tile: [128, 256, 64]
+stages: 4
+cluster: [2, 1]
+warp_specialization: cooperative
 scheduler: persistent
