@@ -11,19 +11,16 @@ DEVICE u32 ready(Stage stage) { return barrier({{ spare.ready_barriers.name }}, 
 
 {% if tiling.multicast %}
 // Tells the blocks that load into this one, which are those in its row and column of the cluster. A lane tells each.
-{% endif %}
 DEVICE void signal_empty(Stage stage) {
-{% if plan.stages_scales %}
-  ptx::arrive(empty(stage));  // every lane tells its own block, as an arrival orders only that lane's reads of the scales
-{% elif not tiling.multicast %}
-  if (lane() == 0) ptx::arrive(empty(stage));
-{% endif %}
-{% if tiling.multicast %}
   const u32 down = lane() % CLUSTER_DOWN, across = lane() / CLUSTER_DOWN;
-  if (across < CLUSTER_ACROSS && {{ "(down == rank_down()) != (across == rank_across())" if plan.stages_scales else "(down == rank_down() || across == rank_across())" }})
+  if (across < CLUSTER_ACROSS && (down == rank_down() || across == rank_across()))
     ptx::arrive_at_peer(empty(stage), rank_k() * CLUSTER_DOWN * CLUSTER_ACROSS + lane());
-{% endif %}
 }
+{% else %}
+DEVICE void signal_empty(Stage stage) {
+  if (lane() == 0) ptx::arrive(empty(stage));
+}
+{% endif %}
 {% if tiling.teams > 1 %}
 
 // Two warpgroups take alternate tiles, and alternate at the tensor cores: one multiplies while the other stores.
@@ -47,7 +44,7 @@ struct OrderBarrier {
 DEVICE void init_barriers() {
   for (u32 stage = 0; stage < STAGES; ++stage) {
     ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather else " + %d" % spare.full_arrivals if spare and spare.full_arrivals }});
-    ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS {{ "- 2 + 32" if plan.stages_scales else "- 1" }}));
+    ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS - 1{{ " + 32" if plan.stages_scales }}));
 {% if spare and spare.ready_barriers %}
     ptx::init_barrier(barrier({{ spare.ready_barriers.name }}, stage), SPARE_WARPS);
 {% endif %}

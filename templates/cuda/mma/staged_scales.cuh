@@ -17,6 +17,9 @@ class Scales {
     for (int i = 0; i < COLUMN_SCALES; ++i) of_columns[i] = ptx::load_shared<fp32>(columns, i * SIZE);
   }
 
+  // An arrival orders only its own lane's reads. So every lane arrives, besides the one that releases the operands.
+  DEVICE static void release(Stage stage) { ptx::arrive(empty(stage)); }
+
   // Returns the scale of value i of a fragment. A K block has only one depth.
   DEVICE fp32 of(int, int fragment, int i) const {
     return of_rows[fragment][i / 2 % 2] * of_columns[i / MICROTILE_VALUES * MICROTILE_COLUMNS / SCALE_STEP];

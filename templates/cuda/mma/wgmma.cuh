@@ -77,6 +77,7 @@ class Accumulator : public MmaSums {
         if (has_next) pipeline.wait(next);
 {% if plan.stages_scales %}
         next_scales.read(has_next ? next : stage, warp);
+        Scales::release(stage);
 {% endif %}
       }
 {% endif %}
