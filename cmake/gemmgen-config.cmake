@@ -11,6 +11,10 @@ include(CMakeFindDependencyMacro)
 if(NOT TARGET CUDA::cuda_driver)
   find_dependency(CUDAToolkit 12)
 endif()
+if(NOT TARGET CUDA::cuda_driver)
+  message(FATAL_ERROR "gemmgen found a CUDA toolkit, but neither libcuda.so nor its stub. "
+                      "Name one with -DCUDA_cuda_driver_LIBRARY=/path/to/libcuda.so")
+endif()
 if(NOT GEMMGEN)  # which may be set to a list, such as /path/to/python;-m;gemmgen
   find_program(GEMMGEN gemmgen HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../bin" REQUIRED)
 endif()
@@ -44,15 +48,16 @@ function(gemmgen_add_library name)
   endif()
 
   set(parent "${CMAKE_CURRENT_BINARY_DIR}/generated")
+  string(REPLACE "-" "_" stem "${name}")  # as gemmgen does with a name
   add_custom_command(
-    OUTPUT "${parent}/${name}/${name}.c" "${parent}/${name}/${name}.h"
+    OUTPUT "${parent}/${stem}/${stem}.c" "${parent}/${stem}/${stem}.h"
     COMMAND ${GEMMGEN} build ${arguments} --library ${name} -o "${parent}"
     DEPENDS ${files}
     COMMENT "Generating the kernels of ${name}"
     VERBATIM)
-  add_library(${name} STATIC "${parent}/${name}/${name}.c")
+  add_library(${name} STATIC "${parent}/${stem}/${stem}.c")
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_features(${name} PRIVATE c_std_99)
-  target_include_directories(${name} PUBLIC "${parent}/${name}")
+  target_include_directories(${name} PUBLIC "${parent}/${stem}")
   target_link_libraries(${name} PRIVATE CUDA::cuda_driver)
 endfunction()

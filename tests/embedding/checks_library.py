@@ -290,6 +290,18 @@ def test_gemm_computes_what_blas_defines(tmp_path, dtype, out, fields):
         blas_rules.check_gemm(library, dtype, ["NN", "nT", "Cn", "tc"], to_device, lambda array: array)
 
 
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_a_cmake_target_may_have_a_hyphen(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text("""
+cmake_minimum_required(VERSION 3.18)
+project(app LANGUAGES C)
+find_package(gemmgen REQUIRED)
+gemmgen_add_library(my-kernels SCHEDULES sgemm_1_naive)
+""")
+    tools.build_without_toolkit(tmp_path, tmp_path / "build")
+    assert b"my_kernels_launch" in (tmp_path / "build/libmy-kernels.a").read_bytes()
+
+
 @slow
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_the_llama_example_builds_and_its_library_serves_python(tmp_path):

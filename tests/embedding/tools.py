@@ -94,21 +94,25 @@ def manifest_example(scratch: Path) -> list:
     return [sys.executable, "-I", "-S", script, export("mlp_up", scratch) / "mlp_up.json"]
 
 
-def _build_with_cmake(example: str, scratch: Path, *options: str) -> None:
+def _build_with_cmake(project: Path, scratch: Path, *options: str) -> None:
     command = f"-DGEMMGEN={sys.executable};-m;gemmgen"
-    run("cmake", "-S", ROOT / "examples" / example, "-B", scratch, command, *options)
+    run("cmake", "-S", project, "-B", scratch, command, *options)
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     run("cmake", "--build", scratch, env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)})
 
 
 def cmake_example(scratch: Path) -> list:
-    _build_with_cmake("cmake", scratch, f"-DCUDA_cuda_driver_LIBRARY={libcuda()}")
+    _build_with_cmake(ROOT / "examples/cmake", scratch, f"-DCUDA_cuda_driver_LIBRARY={libcuda()}")
     return [scratch / "update_example"]
 
 
-def llama_example(scratch: Path) -> list:
+def build_without_toolkit(project: Path, scratch: Path) -> None:
     modules = f"-DCMAKE_MODULE_PATH={Path(__file__).with_name('cmake')}"
-    _build_with_cmake(
-        "llama", scratch, modules, f"-DDRIVER={libcuda()}", f"-DDRIVER_INCLUDE={cuda_include()}"
-    )
+    driver = f"-DDRIVER={libcuda()}", f"-DDRIVER_INCLUDE={cuda_include()}"
+    own = f"-Dgemmgen_DIR={ROOT}/cmake"  # an installed copy may be older
+    _build_with_cmake(project, scratch, modules, own, *driver)
+
+
+def llama_example(scratch: Path) -> list:
+    build_without_toolkit(ROOT / "examples/llama", scratch)
     return [scratch / "llama_block"]
