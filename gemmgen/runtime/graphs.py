@@ -7,6 +7,7 @@ safely run Python. So that function only posts semaphores, and a thread of gemmg
 import atexit
 import ctypes
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -55,6 +56,7 @@ def _bell() -> int:
     # Python ends a daemon thread wherever it is, and inside a tensor's destructor that aborts the process.
     # So the exit waits for the action under way, and lets no other begin.
     atexit.register(_acting.acquire, timeout=_EXIT_SECONDS)
+    os.register_at_fork(after_in_child=lambda: atexit.unregister(_acting.acquire))  # it has no such thread
     return bell
 
 

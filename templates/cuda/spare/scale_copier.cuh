@@ -47,7 +47,7 @@ DEVICE void copy_scales(const Arguments& args, u32) {
 {% endfor %}
 #pragma unroll 1
     for (; work.blocks > 0; --work.blocks, stage.advance()) {
-      ptx::wait(empty(stage), stage.parity ^ 1);
+      ptx::wait(empty(stage), stage.parity ^ 1);  // even in a cluster: this acquires the reads of its own block's lanes
       rows.copy(stage.address<ScaleTile>(), args.left_scales_k_step);
       columns.copy(stage.address<ScaleTile>() + ScaleTile::ROWS * sizeof(fp32), args.right_scales_k_step);
       ptx::arrive_after_copies(full(stage));
