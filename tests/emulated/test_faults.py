@@ -296,13 +296,13 @@ EDGE_FAULTS = {
     "ties rounded up": ("stores_of_floats-sm_75-bf16", r"\(bits >> 16 & 1\)", "1", WRONG),
     "padding joins a row": (
         "padding_stays_out-wgmma",
-        r"column < region\.columns - own_column",
+        r"column < area\.columns - own_column",
         "true",
         WRONG,
     ),
     "padding joins a column": (
         "any_offsets-columns",
-        r"column < region\.columns - own_column",
+        r"column < area\.columns - own_column",
         "true",
         WRONG,
     ),
