@@ -25,6 +25,7 @@ class SpareRole:
     # If the buffer is a queue, these barriers guard its slots. Each comes with its number of arrivals.
     slot_barriers: tuple[tuple[SharedArray, int], ...] = ()
     full_arrivals: int = 0  # that it adds to each stage's full barrier
+    empty_arrivals: int = 0  # that each consumer warp adds to a stage's empty barrier, to release the buffer
     # The warps arrive here when they are done with a full stage, and the consumers wait here instead.
     ready_barriers: SharedArray | None = None
     # The kernel tests for these warps before the loader's, or ptxas would take them to diverge.
@@ -62,6 +63,7 @@ def _scale_copier(design: Design, scales: ScaleTile) -> SpareRole:
         producer_registers=40,
         buffer=SharedArray("SCALE_RING", size, "the ring of block scales"),
         full_arrivals=WARP,
+        empty_arrivals=WARP,
     )
 
 

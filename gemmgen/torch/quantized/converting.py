@@ -17,8 +17,9 @@ from gemmgen.torch.support import is_plain
 class Quantizer:
     def __init__(self, model: nn.Module, format: str, group_size: int | None, keeps_heads: bool) -> None:
         """A group size must suit every layer, so it cannot be a layer's K."""
-        self._format, self._group_size = format_named(format).name, group_size
-        format_named(format).check_group_size(group_size, k=None)
+        row = format_named(format)
+        row.check_group_size(group_size, k=None)
+        self._format, self._group_size = row.name, group_size
         self.left: dict[str, str] = {}
         self._holders = Counter(id(each) for module in model.modules() for each in module.parameters(False))
         causal = (each for each in model.modules() if keeps_heads and is_causal_model(each))

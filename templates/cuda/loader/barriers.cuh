@@ -44,7 +44,7 @@ struct OrderBarrier {
 DEVICE void init_barriers() {
   for (u32 stage = 0; stage < STAGES; ++stage) {
     ptx::init_barrier(barrier(FULL_BARRIERS, stage), 1{{ " + GATHER_THREADS" if design.gather else " + %d" % spare.full_arrivals if spare and spare.full_arrivals }});
-    ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS - 1{{ " + 32" if plan.stages_scales }}));
+    ptx::init_barrier(barrier(EMPTY_BARRIERS, stage), TILE_WARPS * (CLUSTER_DOWN + CLUSTER_ACROSS - 1{{ " + %d" % spare.empty_arrivals if spare and spare.empty_arrivals }}));
 {% if spare and spare.ready_barriers %}
     ptx::init_barrier(barrier({{ spare.ready_barriers.name }}, stage), SPARE_WARPS);
 {% endif %}
