@@ -12,6 +12,7 @@ import numpy as np
 
 import gemmgen
 from tests.cases.traced import EMULATED, FORMS, K, M, N
+from tests.jax_calls.test_recording import *  # noqa: F403
 from tests.jax_calls.test_transformations import *  # noqa: F403
 from tests.jax_calls.test_transformations import (
     arrays_of,

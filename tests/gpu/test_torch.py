@@ -24,6 +24,7 @@ from tests.pytorch.checking import (
 from tests.pytorch.test_examples import *  # noqa: F403
 from tests.pytorch.test_linear import *  # noqa: F403
 from tests.pytorch.test_patch import *  # noqa: F403
+from tests.pytorch.test_recording import *  # noqa: F403
 from tests.pytorch.test_tools import *  # noqa: F403
 from tests.pytorch.test_tracing import *  # noqa: F403
 from tests.pytorch.test_warm_layers import *  # noqa: F403

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.emulated.compiler import COMPILER
+from tests.recording.conftest import recording  # noqa: F401
 
 
 @pytest.fixture(scope="module", autouse=True)

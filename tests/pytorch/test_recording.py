@@ -6,7 +6,7 @@ pytest.importorskip("torch")
 
 import torch
 
-from gemmgen.torch import linear_cross_entropy, patch
+from gemmgen.torch import experts, linear_cross_entropy, patch
 
 
 def counts(recording):
@@ -27,3 +27,15 @@ def test_the_loss_records_its_reductions(device, recording):
         linear_cross_entropy(x, weight, torch.zeros(56, dtype=torch.long, device=device))
     assert counts(recording) == {(56, 88, 136): 2}
     assert "logsumexp" in recording.path.read_text()
+
+
+def test_experts_record_their_grouped_products(device, recording):
+    x, gate_up, down = (
+        torch.randn(shape, device=device, dtype=torch.bfloat16)
+        for shape in ((12, 136), (4, 176, 136), (4, 136, 88))
+    )
+    scores, index = torch.randn(12, 4, device=device).topk(2)
+    for _ in range(2):
+        experts(x, gate_up, down, index, scores.softmax(1).bfloat16())
+    assert counts(recording) == {(24, 176, 136): 2, (24, 136, 88): 2}
+    assert [(case.groups, case.fields.get("gather")) for case in recording.cases()] == [(4, "a"), (4, None)]
