@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import pytest
 
+from tests.recording.reading import Recording
+
 os.environ["GEMMGEN_COMPILE_WORKERS"] = "0"
 os.environ.pop("GEMMGEN_RECORD", None)
 
@@ -35,3 +37,9 @@ def private_data(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEMMGEN_DATA_DIR", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
         yield
+
+
+@pytest.fixture
+def recording(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMGEN_RECORD", str(path := tmp_path / "calls.csv"))
+    return Recording(path)

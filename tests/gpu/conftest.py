@@ -8,7 +8,6 @@ from gemmgen.errors import UnavailableError
 from gemmgen.runtime import driver
 from gemmgen.targets import TARGETS
 from tests.cases.isolation import lean_worker
-from tests.recording.conftest import recording  # noqa: F401
 
 # By default JAX takes three quarters of the GPU's memory in each test process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.emulated.compiler import COMPILER
-from tests.recording.conftest import recording  # noqa: F401
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,4 +1,4 @@
-import pytest
+"""Reads back what the fixture `recording` has recorded."""
 
 from gemmgen.measure.products import list_products
 from gemmgen.measure.suites import read_suite
@@ -18,9 +18,3 @@ class Recording:
 
     def products(self):
         return list_products(self.cases())
-
-
-@pytest.fixture
-def recording(tmp_path, monkeypatch):
-    monkeypatch.setenv("GEMMGEN_RECORD", str(path := tmp_path / "calls.csv"))
-    return Recording(path)
